@@ -1,0 +1,44 @@
+"""Llama 2 and 3, and SmolLM2. The other families are told as differences from it."""
+
+from slimerl.config.architecture import Architecture
+from slimerl_megatron.models.family import ConfigJson, Cut, Family, Weight, in_layer, read_rope, require
+
+
+def describe(config: ConfigJson) -> Architecture:
+    require(config, hidden_act="silu", attention_bias=False, mlp_bias=False, partial_rotary_factor=1.0)
+    require(config, quantization_config=None, rope_interleaved=False, use_sliding_window=False)
+    require(config, layer_types=["full_attention"] * config["num_hidden_layers"])
+    theta, scaling = read_rope(config)
+    heads = config["num_attention_heads"]
+    return Architecture(
+        family=config["model_type"],
+        layers=config["num_hidden_layers"],
+        hidden=config["hidden_size"],
+        ffn=config["intermediate_size"],
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+        vocab=config["vocab_size"],
+        norm_eps=config.get("rms_norm_eps", 1e-6),
+        max_positions=config["max_position_embeddings"],
+        tied=config.get("tie_word_embeddings", False),
+        rope_theta=theta,
+        rope_scaling=scaling,
+    )
+
+
+TRUNK = (
+    Weight("embedding.word_embeddings.weight", Cut.VOCAB, ("model.embed_tokens.weight",)),
+    in_layer("self_attention.linear_qkv.layer_norm_weight", Cut.WHOLE, "input_layernorm.weight"),
+    in_layer("self_attention.linear_qkv.weight", Cut.QKV, *(f"self_attn.{x}_proj.weight" for x in "qkv")),
+    in_layer("self_attention.linear_proj.weight", Cut.COLUMNS, "self_attn.o_proj.weight"),
+    Weight("decoder.final_layernorm.weight", Cut.WHOLE, ("model.norm.weight",)),
+    Weight("output_layer.weight", Cut.VOCAB, ("lm_head.weight",)),
+)
+MLP = (
+    in_layer("mlp.linear_fc1.layer_norm_weight", Cut.WHOLE, "post_attention_layernorm.weight"),
+    in_layer("mlp.linear_fc1.weight", Cut.ROWS, "mlp.gate_proj.weight", "mlp.up_proj.weight"),
+    in_layer("mlp.linear_fc2.weight", Cut.COLUMNS, "mlp.down_proj.weight"),
+)
+
+FAMILY = Family("LlamaForCausalLM", describe, TRUNK + MLP)

@@ -1,0 +1,16 @@
+"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+
+from dataclasses import replace
+
+from slimerl.config.architecture import Architecture
+from slimerl_megatron.models import llama
+from slimerl_megatron.models.family import ConfigJson, Cut, Family, in_layer
+
+
+def describe(config: ConfigJson) -> Architecture:
+    return replace(llama.describe(config | {"attention_bias": None}), qkv_bias=True)
+
+
+BIAS = in_layer("self_attention.linear_qkv.bias", Cut.QKV, *(f"self_attn.{x}_proj.bias" for x in "qkv"))
+
+FAMILY = Family("Qwen2ForCausalLM", describe, (*llama.TRUNK, *llama.MLP, BIAS))

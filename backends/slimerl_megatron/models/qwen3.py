@@ -1,0 +1,19 @@
+"""Qwen3: Llama with a norm on each query and key head."""
+
+from dataclasses import replace
+
+from slimerl.config.architecture import Architecture
+from slimerl_megatron.models import llama
+from slimerl_megatron.models.family import ConfigJson, Cut, Family, in_layer
+
+
+def describe(config: ConfigJson) -> Architecture:
+    return replace(llama.describe({"head_dim": 128} | config), qk_norm=True)
+
+
+QK_NORMS = (
+    in_layer("self_attention.q_layernorm.weight", Cut.WHOLE, "self_attn.q_norm.weight"),
+    in_layer("self_attention.k_layernorm.weight", Cut.WHOLE, "self_attn.k_norm.weight"),
+)
+
+FAMILY = Family("Qwen3ForCausalLM", describe, llama.TRUNK + llama.MLP + QK_NORMS)

@@ -1,0 +1,1 @@
+"""Hugging Face-named weight buckets, and the ways they leave a rank."""

@@ -1,0 +1,1 @@
+"""Prefix trees, micro-batches and balance over ranks, as pure functions."""

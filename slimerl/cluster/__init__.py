@@ -1,0 +1,1 @@
+"""Ray: the private cluster, placement, the actor group and preflight checks."""

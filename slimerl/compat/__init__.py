@@ -1,0 +1,1 @@
+"""All that exists only for slime's scripts and plug-ins."""

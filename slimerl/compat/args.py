@@ -1,0 +1,43 @@
+"""The flat, writable `args` that plug-ins receive. Our own code never reads options back from it."""
+
+from argparse import Namespace
+from typing import Any
+
+from slimerl.config.options import Config
+
+# slime stores these switches under their positive names.
+INVERTED = (
+    "rollout_global_dataset",
+    "compute_advantages_and_returns",
+    "grpo_std_normalization",
+    "rewards_normalization",
+    "wandb_random_suffix",
+)
+
+
+def plugin_args(config: Config, **resolved: Any) -> Namespace:
+    """`resolved` holds the values that the Plan chose for options left at their defaults."""
+    values = config.flat()
+    for name, words in config.server_flags.items():
+        values["sglang_" + name.replace("-", "_")] = _typed(words)
+    for name in INVERTED:
+        values[name] = not values[f"disable_{name}"]
+    for name in ("rollout_stop", "rollout_stop_token_ids", "eval_prompt_data", "rollout_external_engine_addrs"):
+        values[name] = values[name] or None
+    if len(values["prompt_data"]) <= 1:
+        values["prompt_data"] = next(iter(values["prompt_data"]), None)
+    for name, fallback in (("eps_clip_high", "eps_clip"), ("over_sampling_batch_size", "rollout_batch_size")):
+        if values[name] is None:
+            values[name] = values[fallback]
+    return Namespace(**values | resolved | config.plugin_values)
+
+
+def _typed(words: tuple[str, ...]) -> Any:
+    if len(words) != 1:
+        return [_typed((word,)) for word in words] or True
+    for kind in (int, float):
+        try:
+            return kind(words[0])
+        except ValueError:
+            continue
+    return words[0]

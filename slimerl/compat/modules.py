@@ -1,0 +1,14 @@
+"""Makes `import slime...` find our stand-ins in compat/slime, unless slime itself is installed."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def provide_slime() -> None:
+    if "slime" in sys.modules or importlib.util.find_spec("slime"):
+        return
+    spec = importlib.util.spec_from_file_location("slime", Path(__file__).parent / "slime" / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["slime"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)

@@ -1,0 +1,1 @@
+"""The names that slime's plug-ins import."""

@@ -1,0 +1,1 @@
+"""Typed options, their checks and the Plan. Imports neither torch nor Ray."""

@@ -1,0 +1,134 @@
+"""Turns a command line, a YAML file or keyword arguments into a Config."""
+
+import difflib
+import json
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from slimerl.compat.flags import SLIME_FLAGS, translate
+from slimerl.config.model_args import MODEL_FLAGS
+from slimerl.config.options import SECTIONS, Config, declared_options, flag
+from slimerl.errors import UsageError
+
+type Flags = dict[str, tuple[str, ...]]  # a flag's name, with dashes, and the words after it
+
+OPTIONS = {name: (section, field) for section, name, field in declared_options()}
+
+
+def parse(argv: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Config:
+    """Keyword options win over flags, and flags over the --config file."""
+    flags = split_flags(argv) | _as_flags(options or {})
+    if "config" in flags:
+        flags = _as_flags(read_yaml("--config", _one("config", flags.pop("config")))) | flags
+    plugin_values = {}
+    if "custom-config-path" in flags:
+        custom = read_yaml("--custom-config-path", _one("custom-config-path", flags["custom-config-path"]))
+        plugin_values = {key: value for key, value in custom.items() if key not in OPTIONS}
+        flags |= _as_flags({key: value for key, value in custom.items() if key in OPTIONS})
+    flags, notes = translate(flags)
+
+    values: dict[str, dict[str, Any]] = {name: {} for name in (*SECTIONS, "server_flags", "model_flags")}
+    for name, words in flags.items():
+        option = name.replace("-", "_")
+        if option in OPTIONS:
+            section, field = OPTIONS[option]
+            values[section][option] = _value(name, words, field)
+        elif _is_switch(negated := option.removeprefix("no_")) and not words:
+            values[OPTIONS[negated][0]][negated] = False
+        elif name.startswith("sglang-"):
+            values["server_flags"][name.removeprefix("sglang-")] = words
+        elif name in MODEL_FLAGS:
+            values["model_flags"][name] = words
+        else:
+            known = [flag(each)[2:] for each in OPTIONS] + [*MODEL_FLAGS, *SLIME_FLAGS, "config"]
+            close = difflib.get_close_matches(name, known, n=1)
+            raise UsageError(f"unknown flag --{name}" + (f"; did you mean --{close[0]}?" if close else ""))
+    try:
+        return Config.model_validate(values | {"plugin_values": plugin_values, "notes": notes})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = flag(str(first["loc"][1]))
+        if first["type"] == "missing":
+            raise UsageError(f"{name} is required") from None
+        raise UsageError(f"{name} {first['input']}: {first['msg']}") from None
+
+
+def split_flags(argv: Sequence[str]) -> Flags:
+    """The last of a repeated flag wins."""
+    flags: Flags = {}
+    name = None
+    for word in argv:
+        if word.startswith("--") and word[2:3].isalpha():
+            name, equals, value = word[2:].partition("=")
+            name = name.replace("_", "-")
+            flags.pop(name, None)  # keeps the order, which decides between --x and --no-x
+            flags[name] = (value,) if equals else ()
+        elif name is None:
+            raise UsageError(f"expected a flag, but got {word!r}")
+        else:
+            flags[name] += (word,)
+    return flags
+
+
+def read_yaml(option: str, path: str) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"{option} {path}: {error}") from None
+    if not isinstance(content, dict | None):
+        raise UsageError(f"{option} {path} must hold names and their values")
+    return {str(key).replace("-", "_"): value for key, value in (content or {}).items()}
+
+
+def value_type(field: FieldInfo) -> Any:
+    """The declared type, without None and without constraints."""
+    kind = field.annotation
+    while typing.get_origin(kind) in (typing.Union, types.UnionType, typing.Annotated):
+        kind = typing.get_args(kind)[0]
+    return kind
+
+
+def _is_switch(option: str) -> bool:
+    return option in OPTIONS and value_type(OPTIONS[option][1]) is bool
+
+
+def _as_flags(options: Mapping[str, Any]) -> Flags:
+    flags: Flags = {}
+    for key, value in options.items():
+        name = key.replace("_", "-")
+        if value is None or (value is False and key not in OPTIONS):
+            continue
+        if value is True:
+            flags[name] = ()
+        elif isinstance(value, list | tuple):
+            flags[name] = tuple(map(str, value))
+        else:
+            flags[name] = (json.dumps(value) if isinstance(value, dict) else str(value),)
+    return flags
+
+
+def _value(name: str, words: tuple[str, ...], field: FieldInfo) -> Any:
+    kind = value_type(field)
+    if kind is bool and not words:
+        return True
+    if typing.get_origin(kind) is tuple:
+        return words
+    if typing.get_origin(kind) is dict:
+        try:
+            return json.loads(_one(name, words))
+        except json.JSONDecodeError as error:
+            raise UsageError(f"--{name} is not valid JSON: {error}") from None
+    return _one(name, words)
+
+
+def _one(name: str, words: tuple[str, ...]) -> str:
+    if len(words) != 1:
+        raise UsageError(f"--{name} takes one value, but got {len(words)}")
+    return words[0]

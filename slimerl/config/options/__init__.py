@@ -1,0 +1,88 @@
+"""Every option, in sections by topic."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from slimerl.config.options.base import Options
+from slimerl.config.options.rollout import (
+    DataOptions,
+    EngineOptions,
+    EvalOptions,
+    RewardOptions,
+    SamplingOptions,
+    WeightOptions,
+)
+from slimerl.config.options.run import (
+    ClusterOptions,
+    DebugOptions,
+    FaultOptions,
+    PluginOptions,
+    TrackingOptions,
+)
+from slimerl.config.options.training import (
+    AlgorithmOptions,
+    BatchOptions,
+    CheckpointOptions,
+    ModelOptions,
+    OptimizerOptions,
+    ParallelOptions,
+)
+
+
+class Config(Options):
+    """What the user asked for. Nothing rewrites it: what follows from it is in the Plan."""
+
+    model: ModelOptions
+    data: DataOptions
+    batch: BatchOptions
+    sampling: SamplingOptions
+    reward: RewardOptions
+    algorithm: AlgorithmOptions
+    optimizer: OptimizerOptions
+    evaluation: EvalOptions
+    checkpoint: CheckpointOptions
+    cluster: ClusterOptions
+    parallel: ParallelOptions
+    engine: EngineOptions
+    weights: WeightOptions
+    faults: FaultOptions
+    plugins: PluginOptions
+    tracking: TrackingOptions
+    debug: DebugOptions
+
+    server_flags: dict[str, tuple[str, ...]] = {}
+    """--sglang-X flags: X, with dashes, and its values."""
+    model_flags: dict[str, tuple[str, ...]] = {}
+    """Megatron's architecture flags in the same form, to be checked against config.json."""
+    plugin_values: dict[str, Any] = {}
+    """The keys of --custom-config-path that are not options."""
+    notes: tuple[str, ...] = ()
+    """What to tell the user about flags that were accepted but are not needed."""
+
+    def flat(self) -> dict[str, Any]:
+        """Options by name, as JSON values. Secrets are masked."""
+        values = self.model_dump(mode="json")
+        return {name: values[section][name] for section, name, _ in declared_options()}
+
+    def given(self, name: str) -> bool:
+        return any(name in getattr(self, section).model_fields_set for section in SECTIONS)
+
+
+SECTIONS: dict[str, type[Options]] = {
+    name: field.annotation  # type: ignore[misc]
+    for name, field in Config.model_fields.items()
+    if field.is_required()
+}
+
+
+def declared_options() -> Iterator[tuple[str, str, FieldInfo]]:
+    """Each option's section, name and declaration."""
+    for section, options in SECTIONS.items():
+        for name, field in options.model_fields.items():
+            yield section, name, field
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,35 @@
+"""What every section of options shares."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+Positive = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(ge=0)]
+PositiveFloat = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+JsonObject = dict[str, Any]
+
+
+def _check_top_k(value: int) -> int:
+    if value != -1 and value < 1:
+        raise ValueError("must be -1 (no limit) or at least 1")
+    return value
+
+
+TopK = Annotated[int, AfterValidator(_check_top_k)]
+
+
+class Options(BaseModel):
+    """A field is a flag, and the string below it is the flag's help."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+    )

@@ -1,0 +1,149 @@
+"""Options of what is generated, and of how it is scored."""
+
+from typing import Literal
+
+from slimerl.config.options.base import Count, JsonObject, Options, Positive, PositiveFloat, TopK, TopP, Weight
+
+
+class DataOptions(Options):
+    """Prompts"""
+
+    prompt_data: tuple[str, ...] = ()
+    """JSONL, JSON or Parquet files, or folders of them. path@[a:b] takes a slice of the rows."""
+    input_key: str = "input"
+    """Column of the prompt: a string or a list of messages. Dots reach into nested columns."""
+    label_key: str | None = None
+    """Column of the label."""
+    metadata_key: str = "metadata"
+    """Column of the metadata, if there is one."""
+    tool_key: str = "tools"
+    """Column of the tool schemas, if there is one."""
+    apply_chat_template: bool = False
+    """Render a string prompt as a user turn. Lists of messages are always rendered."""
+    apply_chat_template_kwargs: JsonObject = {}
+    """More arguments for the chat template, as JSON."""
+    rollout_shuffle: bool = False
+    """Shuffle the prompts anew in each epoch."""
+    rollout_seed: Count = 42
+    """Seed of that shuffle."""
+    rollout_max_prompt_len: Positive | None = None
+    """Drop, and count, longer prompts. Default: what leaves room for one token."""
+    disable_rollout_global_dataset: bool = False
+    """Read no prompt file: a plug-in owns the data."""
+
+
+class SamplingOptions(Options):
+    """Sampling"""
+
+    rollout_temperature: PositiveFloat = 1.0
+    """Temperature. The trainer divides its logits by it too."""
+    rollout_top_p: TopP = 1.0
+    """Nucleus sampling."""
+    rollout_top_k: TopK = -1
+    """Sample among this many tokens; -1 is all."""
+    rollout_max_response_len: Positive | None = None
+    """Most tokens in a response. Default: what the context has room for."""
+    rollout_max_context_len: Positive | None = None
+    """Most tokens in a prompt and its response. Default: the model's limit."""
+    rollout_stop: tuple[str, ...] = ()
+    """Strings that end a response."""
+    rollout_stop_token_ids: tuple[Count, ...] = ()
+    """Tokens that end a response, besides the model's own."""
+    rollout_skip_special_tokens: bool = False
+    """Leave special tokens out of the response's text."""
+    over_sampling_batch_size: Positive | None = None
+    """Groups started at a time. Those still running when the batch is full are aborted and go back."""
+    partial_rollout: bool = False
+    """Keep an aborted group's tokens, and continue from them later."""
+    mask_offpolicy_in_partial_rollout: bool = False
+    """Put no loss on the tokens of earlier rollouts."""
+    max_filtered_groups: Positive | None = None
+    """Stop when the dynamic filter rejects this many groups in one rollout. Default: 50 batches."""
+
+
+class RewardOptions(Options):
+    """Rewards"""
+
+    rm_type: str | None = None
+    """math, deepscaler, dapo, f1, gpqa, random or remote_rm. A boxed_ prefix scores the last \\boxed{}."""
+    custom_rm_path: str | None = None
+    """Your reward: (args, sample) -> float or dict."""
+    group_rm: bool = False
+    """Give --custom-rm-path a whole group, and take a list back."""
+    rm_url: str | None = None
+    """Address of the reward server, or of a distillation teacher's /generate."""
+    reward_key: str | None = None
+    """Which value of a dict reward to train on."""
+    reward_timeout: PositiveFloat = 60.0
+    """Seconds for one reward. A late one is counted, and its sample is not trained."""
+    reward_workers: Positive | None = None
+    """Processes for CPU-bound rewards. Default: half the cores, at most 16."""
+
+
+class EvalOptions(Options):
+    """Evaluation"""
+
+    eval_prompt_data: tuple[str, ...] = ()
+    """Pairs of a name and a path."""
+    eval_config: str | None = None
+    """YAML file of evaluation sets, each with its own options."""
+    eval_interval: Positive | None = None
+    """Rollouts between evaluations. There is also one before the first rollout and after the last."""
+    skip_eval_before_train: bool = False
+    """Leave out the first one."""
+    n_samples_per_eval_prompt: Positive = 1
+    """Samples of each prompt. Above 1, pass@k is logged."""
+    eval_temperature: Weight | None = None
+    """0 is greedy. Default: as in training."""
+    eval_top_p: TopP | None = None
+    """Default: as in training."""
+    eval_top_k: TopK | None = None
+    """Default: as in training."""
+    eval_max_response_len: Positive | None = None
+    """Default: as in training."""
+    eval_max_context_len: Positive | None = None
+    """Default: as in training."""
+    eval_max_prompt_len: Positive | None = None
+    """Drop, and count, longer prompts."""
+    eval_input_key: str | None = None
+    """Default: as in training."""
+    eval_label_key: str | None = None
+    """Default: as in training."""
+    eval_tool_key: str | None = None
+    """Default: as in training."""
+    eval_reward_key: str | None = None
+    """Default: as in training."""
+
+
+class EngineOptions(Options):
+    """Engines (any other --sglang-X sets the server's --X)"""
+
+    rollout_external_engine_addrs: tuple[str, ...] = ()
+    """host:port of running engines, used in place of our own. Their key is read from SLIMERL_ENGINE_KEY."""
+    sglang_server_concurrency: Positive = 512
+    """Requests in flight on one engine."""
+    sglang_router_ip: str = "127.0.0.1"
+    """Where plug-ins reach /generate."""
+    sglang_router_port: Count = 0
+    """Its port. Default: a free one."""
+    sglang_router_request_timeout_secs: PositiveFloat = 14400.0
+    """Seconds for one generation request, with its retries."""
+
+
+class WeightOptions(Options):
+    """Weight updates"""
+
+    update_weight_transport: Literal["nccl", "disk"] = "nccl"
+    """nccl sends directly: by IPC to a colocated engine, else by broadcast (gloo on a CPU)."""
+    update_weight_buffer_size: Positive = 536870912
+    """Bytes in a bucket. A larger tensor gets a bucket to itself."""
+    update_weight_disk_dir: str | None = None
+    """Folder that the trainer and all engines see, for the disk transport. Default: in --run-dir."""
+    update_weight_disk_keep_files: bool = False
+    """Keep old versions there."""
+    check_weight_update_equal: bool = False
+    """At the start, scramble the engines' weights and check that an update restores every one."""
+    max_weight_staleness: Count | None = None
+    """train_async.py: most updates between sampling a token and training on it. Default: 1."""
+    max_logprob_gap: PositiveFloat | None = None
+    """Stop if an engine's mean log-prob gap to the trainer is larger. Default: 0.005 in fp32, 0.2 in bf16."""

@@ -1,0 +1,162 @@
+"""Options of where a job runs, how it fails and what it records."""
+
+from typing import Literal
+
+from pydantic import SecretStr
+
+from slimerl.config.options.base import Count, Options, Positive, PositiveFloat, Weight
+
+
+class ClusterOptions(Options):
+    """Cluster (on a CPU, each "GPU" is one process)"""
+
+    device: Literal["cpu", "cuda"] | None = None
+    """cpu trains in fp32 and cuda in bf16. Default: cuda if there is a GPU."""
+    ray_address: str | None = None
+    """Ray cluster to join. Default: RAY_ADDRESS, or else a private cluster."""
+    actor_num_nodes: Positive = 1
+    """Nodes of the trainer."""
+    actor_num_gpus_per_node: Positive | None = None
+    """Trainer GPUs on each. Default: those that the engines leave."""
+    rollout_num_gpus: Count | None = None
+    """GPUs of all engines. Default: the trainer's if colocated, or else those that it leaves."""
+    rollout_num_gpus_per_engine: Positive = 1
+    """An engine's TP size."""
+    num_gpus_per_node: Positive | None = None
+    """GPUs in a node; a larger engine spans nodes. Default: what the cluster has."""
+    colocate: bool = False
+    """Trainer and engines take turns on the same GPUs."""
+    offload_train: bool | None = None
+    """Park the trainer in host memory during generation. Default: if colocated and it is too large to stay."""
+    offload_rollout: bool | None = None
+    """Free the engines' GPU memory during training. Default: if colocated."""
+    offload: bool = False
+    """Both of those."""
+    disable_weights_backuper: bool = False
+    """Keep no host copy of what is on the GPU. Saves host memory, but each offload allocates anew."""
+    train_env_vars: dict[str, str] = {}
+    """More environment variables for the trainer ranks, as JSON."""
+
+
+class FaultOptions(Options):
+    """Deadlines and restarts"""
+
+    max_restarts: Count | None = None
+    """Restarts from the last checkpoint after a trainer rank dies. Default: 2 with --save, else 0."""
+    max_engine_restarts: Count = 5
+    """Restarts of one engine within 100 weight updates."""
+    placement_timeout: PositiveFloat = 300.0
+    """Seconds to wait for a shared cluster's resources."""
+    engine_start_timeout: PositiveFloat = 900.0
+    """Seconds for an engine to start, or for any engine to come back."""
+    rollout_health_check_interval: PositiveFloat = 2.0
+    """Seconds between probes of an engine."""
+    rollout_health_check_timeout: PositiveFloat = 60.0
+    """Seconds without an answer after which an engine counts as stuck."""
+    rollout_health_check_first_wait: Weight = 0.0
+    """Seconds after an engine's start in which silence is forgiven."""
+    distributed_timeout_minutes: PositiveFloat = 10.0
+    """Deadline of one collective, and of one control call to an engine."""
+    trainer_timeout: PositiveFloat = 7200.0
+    """Seconds for one trainer operation, such as a step or a save."""
+    rollout_timeout: PositiveFloat = 43200.0
+    """Seconds for one rollout or evaluation, plug-ins included."""
+
+
+class PluginOptions(Options):
+    """Plug-ins (package.module.name, or file.py:name)"""
+
+    rollout_function_path: str | None = None
+    """Makes a whole rollout: (args, rollout_id, data_source, evaluation)."""
+    eval_function_path: str | None = None
+    """The same for evaluation. Default: --rollout-function-path."""
+    custom_generate_function_path: str | None = None
+    """Generates one trajectory: async (args, sample, sampling_params)."""
+    dynamic_sampling_filter_path: str | None = None
+    """Keeps or drops a scored group: (args, samples)."""
+    buffer_filter_path: str | None = None
+    """Picks groups from the buffer: (args, rollout_id, buffer, num_samples)."""
+    data_source_path: str | None = None
+    """Class that hands out groups of prompts."""
+    rollout_sample_filter_path: str | None = None
+    """Sets remove_sample in the final batch: (args, groups)."""
+    rollout_all_samples_process_path: str | None = None
+    """Sees every scored group, dropped ones too: (args, groups, get_samples)."""
+    custom_reward_post_process_path: str | None = None
+    """Replaces the group baseline: (args, samples) -> (raw_rewards, rewards)."""
+    custom_convert_samples_to_train_data_path: str | None = None
+    """Makes the train dict: (args, samples)."""
+    rollout_data_postprocess_path: str | None = None
+    """Edits the train dict once it has advantages: (args, rollout_id, rollout_data)."""
+    custom_rollout_log_function_path: str | None = None
+    """Logs a rollout: (rollout_id, args, samples, metrics, seconds). True skips our metrics."""
+    custom_eval_rollout_log_function_path: str | None = None
+    """Logs an evaluation: (rollout_id, args, data, metrics). True skips our metrics."""
+    custom_loss_function_path: str | None = None
+    """For --loss-type custom_loss: (args, batch, logits, sum_of_sample_mean). Costs full logits."""
+    custom_tis_function_path: str | None = None
+    """Replaces truncated importance sampling."""
+    custom_pg_loss_reducer_function_path: str | None = None
+    """Returns the function that reduces the policy loss of a micro-batch."""
+    custom_megatron_init_path: str | None = None
+    """Runs in each rank once Megatron is set up: (args)."""
+    custom_megatron_before_log_prob_hook_path: str | None = None
+    """Runs in each rank before a log-prob pass: (args, model, store_prefix)."""
+    custom_megatron_before_train_step_hook_path: str | None = None
+    """Runs in each rank before a step: (args, rollout_id, step_id, model, optimizer, scheduler)."""
+    custom_update_weight_post_write_path: str | None = None
+    """Runs once the disk transport has written a version: (args, version_dir, engines)."""
+    custom_config_path: str | None = None
+    """YAML file whose keys are set on the plug-ins' args. Keys that name our options set those, over flags."""
+
+
+class TrackingOptions(Options):
+    """Tracking"""
+
+    run_dir: str | None = None
+    """Folder for metrics, options and logs. Default: runs/DATE-TIME."""
+    log_passrate: bool = False
+    """Log pass@k of the training groups."""
+    log_multi_turn: bool = False
+    """Log rounds, and lengths with and without tool output."""
+    use_tensorboard: bool = False
+    """Write TensorBoard events into the run's folder."""
+    use_wandb: bool = False
+    """Log to Weights & Biases."""
+    wandb_project: str | None = None
+    """Its project."""
+    wandb_group: str | None = None
+    """Its group, which also names the run."""
+    wandb_team: str | None = None
+    """Its entity."""
+    wandb_host: str | None = None
+    """Its server."""
+    wandb_key: SecretStr | None = None
+    """Its key. WANDB_API_KEY keeps it off the command line."""
+    wandb_mode: Literal["online", "offline", "disabled"] | None = None
+    """Its mode."""
+    wandb_dir: str | None = None
+    """Its local folder. Default: --run-dir."""
+    wandb_run_id: str | None = None
+    """Its run. Default: one id that is kept across resumes."""
+    disable_wandb_random_suffix: bool = False
+    """Name the run exactly as its group."""
+
+
+class DebugOptions(Options):
+    """Debugging"""
+
+    dry_run: bool = False
+    """Print the Plan and exit."""
+    debug_rollout_only: bool = False
+    """Generate and score, with no trainer."""
+    debug_train_only: bool = False
+    """Train with no engine, on SFT data or on what --rollout-function-path returns."""
+    debug_single_gpu: bool = False
+    """Run every process of a layout on the first GPU. Proves a layout, not its speed."""
+    save_debug_rollout_data: str | None = None
+    """File for each rollout's samples. Contains {rollout_id}."""
+    load_debug_rollout_data: str | None = None
+    """Train on such files, with no engine and no prompts."""
+    profile: bool = False
+    """Write a torch trace of each rank's second optimizer step into the run's folder."""

@@ -1,0 +1,215 @@
+"""Options of the trainer."""
+
+from typing import Literal
+
+from slimerl.config.options.base import Count, Fraction, Options, Positive, PositiveFloat, Weight
+
+
+class ModelOptions(Options):
+    """Model"""
+
+    hf_checkpoint: str
+    """Hugging Face folder or hub name: the architecture, the tokenizer and the first weights."""
+    ref_load: str | None = None
+    """Reference weights, in Hugging Face or Megatron torch_dist format. A fresh run also starts from them."""
+    ref_update_interval: Positive | None = None
+    """Copy the policy into the reference after every this many rollouts."""
+    transformer_impl: Literal["local", "transformer_engine"] = "local"
+    """Whose linear layers to use. transformer_engine needs slimerl[te] and a GPU."""
+    hidden_dropout: Fraction = 0.0
+    """Dropout on the embeddings and residual branches. Turns prefix sharing off."""
+    seed: Count = 1234
+    """Seed of the trainer and the engines."""
+
+
+class ParallelOptions(Options):
+    """Parallel layout"""
+
+    tensor_model_parallel_size: Positive = 1
+    """Ranks that split each matrix (TP)."""
+    sequence_parallel: bool = False
+    """Split the tokens over the TP ranks between matrix products."""
+    pipeline_model_parallel_size: Positive = 1
+    """Pipeline stages (PP)."""
+    decoder_first_pipeline_num_layers: Positive | None = None
+    """Layers in the first stage, for uneven stages."""
+    decoder_last_pipeline_num_layers: Positive | None = None
+    """Layers in the last stage, for uneven stages."""
+    context_parallel_size: Positive = 1
+    """Ranks that split each micro-batch's tokens (CP)."""
+    expert_model_parallel_size: Positive = 1
+    """Ranks that split the experts (EP)."""
+    expert_tensor_parallel_size: Positive = 1
+    """Ranks that split each expert's matrices."""
+    recompute_granularity: Literal["full", "selective"] | None = None
+    """full recomputes whole layers in the backward pass. Attention scores are never stored in any case."""
+    recompute_method: Literal["uniform", "block"] = "uniform"
+    """uniform recomputes all layers, in chunks; block only the first layers of each stage."""
+    recompute_num_layers: Positive = 1
+    """Layers in a chunk (uniform), or layers recomputed in a stage (block)."""
+
+
+class BatchOptions(Options):
+    """Batches"""
+
+    num_rollout: Count | None = None
+    """Rollouts to train on. 0 only evaluates."""
+    num_epoch: Positive | None = None
+    """Passes over the prompts, if --num-rollout is not given."""
+    rollout_batch_size: Positive | None = None
+    """Prompts in a rollout. Required, except in a replay or an evaluation."""
+    n_samples_per_prompt: Positive = 1
+    """Samples in a group."""
+    global_batch_size: Positive | None = None
+    """Samples in an optimizer step. Default: the whole rollout."""
+    num_steps_per_rollout: Positive | None = None
+    """Optimizer steps in a rollout; another way to give --global-batch-size."""
+    max_tokens_per_gpu: Positive | None = None
+    """Unique tokens in a micro-batch, per CP rank. Default: 8192 on a GPU, 2048 on a CPU."""
+    micro_batch_size: Positive | None = None
+    """Also limit a micro-batch to this many samples."""
+    use_dynamic_batch_size: bool = False
+    """Fill micro-batches by tokens alone, even if --micro-batch-size is given."""
+    disable_prefix_sharing: bool = False
+    """Pack samples one after another, computing shared prefixes again."""
+    keep_zero_advantage_samples: bool = False
+    """Also run the samples that cannot add to the gradient."""
+    log_probs_chunk_size: Positive = 2048
+    """Tokens whose logits exist at one time."""
+
+
+class OptimizerOptions(Options):
+    """Optimizer (AdamW)"""
+
+    lr: Weight = 1e-6
+    """Peak learning rate."""
+    critic_lr: Weight | None = None
+    """Peak learning rate of PPO's critic. Default: --lr."""
+    min_lr: Weight = 0.0
+    """Learning rate at the end of the decay."""
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = "linear"
+    """Shape of the decay."""
+    lr_decay_iters: Positive | None = None
+    """Optimizer steps until --min-lr. Default: all steps of the run."""
+    lr_warmup_iters: Count = 0
+    """Optimizer steps of linear warm-up."""
+    lr_warmup_fraction: Fraction | None = None
+    """Warm-up as a share of --lr-decay-iters."""
+    lr_warmup_init: Weight = 0.0
+    """Learning rate of the first warm-up step."""
+    lr_wsd_decay_iters: Positive | None = None
+    """Steps in the last phase of the WSD schedule."""
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = "exponential"
+    """Shape of that phase."""
+    weight_decay: Weight = 0.01
+    """Decoupled weight decay. Norms and biases are not decayed."""
+    adam_beta1: Fraction = 0.9
+    """Decay of the first moment."""
+    adam_beta2: Fraction = 0.999
+    """Decay of the second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """Added to the denominator."""
+    clip_grad: Weight = 1.0
+    """Largest gradient norm; 0 does not clip."""
+    optimizer_cpu_offload: bool = False
+    """Keep Adam's moments in host memory, and step there."""
+    overlap_cpu_optimizer_d2h_h2d: bool = False
+    """Overlap that step with its copies."""
+
+
+class AlgorithmOptions(Options):
+    """Algorithm"""
+
+    advantage_estimator: Literal[
+        "grpo", "gspo", "cispo", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "ppo"
+    ] = "grpo"
+    """The algorithm. ppo adds a critic."""
+    loss_type: Literal["policy_loss", "sft_loss", "custom_loss"] = "policy_loss"
+    """The objective."""
+    disable_compute_advantages_and_returns: bool = False
+    """Compute no advantages, for a custom loss. sft_loss implies it."""
+    calculate_per_token_loss: bool = False
+    """Average over all loss tokens of a step, not first within each sample."""
+    loss_normalizer_length: Positive | None = None
+    """Divide each sample's summed loss by this constant, not by its length (Dr. GRPO)."""
+    disable_grpo_std_normalization: bool = False
+    """Subtract the group's mean without dividing by its standard deviation (Dr. GRPO)."""
+    disable_rewards_normalization: bool = False
+    """Use rewards as they are, with no group baseline."""
+    normalize_advantages: bool = False
+    """Whiten advantages over the rollout's loss tokens. The REINFORCE++ estimators always do."""
+    overlong_buffer_len: Positive | None = None
+    """Penalise a response over its last this many allowed tokens (DAPO)."""
+    overlong_penalty: Weight = 1.0
+    """That penalty at --rollout-max-response-len."""
+    eps_clip: Weight = 0.2
+    """The ratio's lower bound is 1 minus this."""
+    eps_clip_high: Weight | None = None
+    """The ratio's upper bound is 1 plus this. Default: --eps-clip."""
+    eps_clip_c: PositiveFloat | None = None
+    """Dual clip: the largest ratio that counts under a negative advantage."""
+    kl_coef: Weight = 0.0
+    """Weight of the KL to the reference in the reward."""
+    use_kl_loss: bool = False
+    """Add the KL to the reference to the loss."""
+    kl_loss_coef: Weight = 0.0
+    """Its weight."""
+    kl_loss_type: Literal["k1", "k2", "k3", "low_var_kl"] = "k1"
+    """The KL estimator, in the reward or the loss."""
+    entropy_coef: float = 0.0
+    """Weight of the entropy bonus."""
+    gamma: Weight = 1.0
+    """Discount of PPO and REINFORCE++."""
+    lambd: Weight = 1.0
+    """GAE's lambda."""
+    value_clip: Weight = 0.2
+    """How far a value may move from the one that the advantages used."""
+    num_critic_only_steps: Count = 0
+    """Rollouts at the start that train only the critic."""
+    use_tis: bool = False
+    """Weight each token by the trainer's probability over the engine's, truncated."""
+    tis_clip: PositiveFloat = 2.0
+    """Upper bound of that weight."""
+    tis_clip_low: Weight = 0.0
+    """Lower bound of that weight."""
+    use_rollout_logprobs: bool = False
+    """Take the engine's log-probs as the old policy."""
+    use_routing_replay: bool = False
+    """MoE: in later steps of a rollout, keep the experts that the old policy chose."""
+    use_rollout_routing_replay: bool = False
+    """MoE: keep the experts that the engine chose. Turns prefix sharing off."""
+    use_opd: bool = False
+    """On-policy distillation: subtract the reverse KL to a teacher from each token's advantage."""
+    opd_type: Literal["sglang", "megatron"] | None = None
+    """Where the teacher runs: a server at --rm-url, or in the trainer. Default: by the flag that is given."""
+    opd_teacher_load: str | None = None
+    """The teacher's weights, for --opd-type megatron."""
+    opd_kl_coef: Weight = 1.0
+    """Weight of that KL."""
+
+    @property
+    def kl_in_loss(self) -> float:
+        return self.kl_loss_coef if self.use_kl_loss else 0.0
+
+    @property
+    def uses_advantages(self) -> bool:
+        return self.loss_type != "sft_loss" and not self.disable_compute_advantages_and_returns
+
+
+class CheckpointOptions(Options):
+    """Checkpoints"""
+
+    save: str | None = None
+    """Folder for checkpoints that a run can resume from."""
+    load: str | None = None
+    """Folder to resume from. A Hugging Face or slime folder gives its weights only."""
+    save_interval: Positive | None = None
+    """Rollouts between saves and exports. Both also happen after the last rollout."""
+    async_save: bool = False
+    """Copy the state to host memory, and write it while training goes on."""
+    keep_last_checkpoints: Positive | None = None
+    """Delete older checkpoints once a new one is complete. Default: keep all."""
+    no_save_optim: bool = False
+    """Leave the optimizer's state out, so that a resume starts it afresh."""
+    save_hf: str | None = None
+    """Folder for a Hugging Face export. May contain {rollout_id}."""

@@ -1,0 +1,1 @@
+"""Samples, prompt files, the data source, rollout dumps and checkpoint folders."""

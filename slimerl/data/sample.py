@@ -1,0 +1,180 @@
+"""One sample, from its prompt to its reward. The fields are slime's, so plug-ins and dumps carry over."""
+
+import base64
+import copy
+import enum
+import math
+import numbers
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from slimerl.errors import SlimerlError
+
+
+class Status(enum.Enum):
+    PENDING = "pending"
+    COMPLETED = "completed"
+    TRUNCATED = "truncated"
+    ABORTED = "aborted"
+    FAILED = "failed"
+
+
+FINISH_REASONS = {"stop": Status.COMPLETED, "length": Status.TRUNCATED, "abort": Status.ABORTED}
+
+
+@dataclass
+class SpecInfo:
+    spec_accept_token_num: int = 0
+    spec_draft_token_num: int = 0
+    spec_verify_ct: int = 0
+    completion_token_num: int = 0
+
+
+@dataclass
+class PrefixCacheInfo:
+    cached_tokens: int = 0
+    total_prompt_tokens: int = 0
+
+
+@dataclass
+class Sample:
+    """`tokens` is the prompt and then the response. Masks, log-probs and versions cover the response only."""
+
+    Status: ClassVar = Status
+
+    group_index: int | None = None
+    index: int | None = None
+    rollout_id: int | None = None  # names a trajectory: its pieces share it
+    prompt: str | list[dict[str, Any]] = ""
+    tokens: list[int] = field(default_factory=list)
+    multimodal_inputs: Any = None
+    multimodal_train_inputs: Any = None
+    multimodal_train_input_id: Any = None
+    apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    response: str = ""
+    response_length: int = 0
+    label: Any = None
+    reward: float | dict[str, Any] | None = None
+    loss_mask: list[int] | None = None
+    weight_versions: list[str] = field(default_factory=list)
+    rollout_log_probs: list[float] | None = None
+    rollout_top_p_token_ids: Any = None
+    rollout_top_p_token_offsets: Any = None
+    rollout_routed_experts: Any = None  # [len(tokens) - 1, layers, top_k], or that flattened
+    remove_sample: bool = False
+    teacher_log_probs: list[float] | None = None
+    status: Any = Status.PENDING
+    metadata: dict[str, Any] = field(default_factory=dict)
+    generate_function_path: str | None = None
+    custom_rm_path: str | None = None
+    train_metadata: dict[str, Any] | None = None
+    session_id: str | None = None
+    non_generation_time: float = 0.0
+    spec_info: SpecInfo = field(default_factory=SpecInfo)
+    prefix_cache_info: PrefixCacheInfo = field(default_factory=PrefixCacheInfo)
+    token_versions: list[int] = field(default_factory=list)  # rollouts trained when each token was sampled
+    engine: str | None = None  # the last one to generate for it
+
+    @property
+    def effective_response_length(self) -> int:
+        return self.response_length if self.loss_mask is None else int(sum(self.loss_mask))
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in (Status.PENDING, Status.ABORTED)
+
+    def get_reward_value(self, args: Any) -> Any:
+        return self.reward[args.reward_key] if args.reward_key and isinstance(self.reward, dict) else self.reward
+
+    def score(self, key: str | None) -> float | None:
+        """The reward as a number. None if it is missing or not finite: such a sample is not trained."""
+        value: Any = self.reward
+        if isinstance(value, dict):
+            if (key or "score") not in value:
+                raise SlimerlError(f"a reward has the keys {list(value)}: name one with --reward-key")
+            value = value[key or "score"]
+        if value is None:
+            return None
+        if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) != 0:
+            raise SlimerlError(f"the reward of sample {self.index} is not a number: {value!r:.80}")
+        return float(value) if math.isfinite(value) else None
+
+    def append_response_tokens(
+        self,
+        args: Any = None,
+        *,
+        tokens: list[int] | None = None,
+        log_probs: list[float] | None = None,
+        trainable: bool = True,
+        meta_info: dict[str, Any] | None = None,
+        text: str | None = None,
+        update_terminal_info: bool = True,
+    ) -> None:
+        """Extend the response by sampled tokens or, with trainable=False, by the environment's."""
+        tokens, before = list(tokens or []), self.response_length
+        if log_probs is not None and len(log_probs) != len(tokens):
+            raise ValueError(f"{len(tokens)} tokens came with {len(log_probs)} log-probs")
+        if trainable and tokens and log_probs is None and any(self.rollout_log_probs or []):
+            raise ValueError("trainable tokens need log_probs, since the earlier ones have them")
+        if self.loss_mask is None:
+            self.loss_mask = [1] * before
+        if log_probs is not None and self.rollout_log_probs is None and not any(self.loss_mask):
+            self.rollout_log_probs = [0.0] * before
+        if self.rollout_log_probs is not None:
+            self.rollout_log_probs += [0.0] * len(tokens) if log_probs is None else log_probs
+        self.loss_mask += [int(trainable)] * len(tokens)
+        self.tokens = self.tokens + tokens  # a group's samples may share their prompt's list
+        self.response_length += len(tokens)
+        self.response += text or ""
+        if meta_info:
+            self._record(meta_info, before)
+            if update_terminal_info and "finish_reason" in meta_info:
+                self.status = FINISH_REASONS[meta_info["finish_reason"]["type"]]
+
+    def _record(self, meta: dict[str, Any], start: int) -> None:
+        if "weight_version" in meta:
+            self.weight_versions.append(meta["weight_version"])
+        if versions := meta.get("token_versions"):
+            self.token_versions += versions[:1] * (start - len(self.token_versions)) + versions
+        if meta.get("routed_experts"):
+            self.rollout_routed_experts = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
+        self.engine = meta.get("engine", self.engine)
+        self.prefix_cache_info.cached_tokens += meta.get("cached_tokens", 0)
+        self.prefix_cache_info.total_prompt_tokens += meta.get("prompt_tokens", 0)
+
+    def copy(self) -> Self:
+        """A copy that shares nothing writable."""
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            if name in _FLAT_LISTS and isinstance(value, list):
+                setattr(twin, name, list(value))
+            elif not isinstance(value, str | int | float | Status | None):
+                setattr(twin, name, copy.deepcopy(value))
+        return twin
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "status": self.status.value,
+            "spec_info": dict(vars(self.spec_info)),
+            "prefix_cache_info": dict(vars(self.prefix_cache_info)),
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        sample = cls()
+        vars(sample).update(data)
+        sample.status = Status(sample.status)
+        sample.spec_info = _from_known_keys(SpecInfo, data.get("spec_info"))
+        sample.prefix_cache_info = _from_known_keys(PrefixCacheInfo, data.get("prefix_cache_info"))
+        return sample
+
+
+_FLAT_LISTS = {"tokens", "loss_mask", "rollout_log_probs", "token_versions", "weight_versions"}
+
+type Group = list[Sample]
+
+
+def _from_known_keys(kind: type, data: dict[str, Any] | None) -> Any:
+    return kind(**{each.name: data[each.name] for each in fields(kind) if data and each.name in data})

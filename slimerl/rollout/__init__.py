@@ -1,0 +1,1 @@
+"""Generation: engines, dispatch, sampling, weight updates and evaluation."""

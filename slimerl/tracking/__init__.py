@@ -1,0 +1,1 @@
+"""Metrics, the console, trackers and the report."""
