@@ -1,7 +1,28 @@
 """What becomes of each slime or Megatron flag that is not one of our options."""
 
-SLIME_FLAGS: dict[str, object] = {}
+from slimerl.compat import megatron_flags, slime_flags
+from slimerl.compat.rules import Flags, Rule
+
+TOPICS = slime_flags.TOPICS | megatron_flags.TOPICS
+
+SLIME_FLAGS: dict[str, Rule] = {
+    name: rule for rows in TOPICS.values() for names, rule in rows.items() for name in names.split()
+}
 
 
-def translate(flags: dict[str, tuple[str, ...]]) -> tuple[dict[str, tuple[str, ...]], list[str]]:
-    return flags, []
+def translate(flags: Flags) -> tuple[Flags, list[str]]:
+    """The flags in our terms and in their order, and one line about each that was changed or dropped."""
+    translated: Flags = {}
+    notes = []
+    for name, words in flags.items():
+        rule = _rule(name)
+        replacement, note = rule.apply(name, flags) if rule else ({name: words}, None)
+        translated |= replacement
+        if note:
+            notes.append(note)
+    return translated, notes
+
+
+def _rule(name: str) -> Rule | None:
+    wildcards = (rule for key, rule in SLIME_FLAGS.items() if key.endswith("*") and name.startswith(key[:-1]))
+    return SLIME_FLAGS.get(name) or next(wildcards, None)

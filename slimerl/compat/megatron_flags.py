@@ -1,0 +1,80 @@
+"""The rows for the Megatron flags that slime's scripts pass. A row may name several, and end in *."""
+
+from slimerl.compat.rules import Refused, Renamed, Rule, Unneeded
+
+FAMILIES = "use a Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model"
+
+TRAINING: dict[str, Rule] = {
+    "bf16": Unneeded("training is in bf16 on a GPU and in fp32 on a CPU"),
+    "fp16 fp8-*": Refused("training is in bf16 on a GPU and in fp32 on a CPU; leave it out"),
+    "optimizer": Unneeded("the optimizer is AdamW", only=("adam",)),
+    "use-distributed-optimizer": Unneeded("the optimizer is always distributed"),
+    "use-precision-aware-optimizer": Unneeded("the optimizer's state is always in fp32"),
+    "exp-avg-dtype exp-avg-sq-dtype main-grads-dtype main-params-dtype": Unneeded(
+        "the optimizer's state is always in fp32", only=("fp32",)
+    ),
+    "accumulate-allreduce-grads-in-fp32": Unneeded("gradients are always accumulated in fp32"),
+    "overlap-grad-reduce overlap-param-gather": Unneeded("when ranks communicate changes no result"),
+    "no-check-for-nan-in-loss-and-grad": Unneeded("the check for a non-finite gradient stays on"),
+    "deterministic-mode": Unneeded("--seed fixes the random choices; GPU runs may differ in the last bits"),
+    "attention-dropout": Unneeded("attention has no dropout", only=("0",)),
+    "attention-backend use-flash-attn": Unneeded("prefix trees run on flex attention"),
+    "attention-softmax-in-fp32": Unneeded("attention's softmax is always in fp32"),
+    "no-gradient-accumulation-fusion no-masked-softmax-fusion no-rope-fusion": Unneeded(
+        "the trainer chooses its own kernels"
+    ),
+    "recompute-activations": Renamed("recompute-granularity", "selective"),
+    "num-layers-per-virtual-pipeline-stage num-virtual-stages-per-pipeline-rank pipeline-model-parallel-layout": (
+        Refused(
+            "there are no virtual stages; for uneven ones use --decoder-first-pipeline-num-layers "
+            "and --decoder-last-pipeline-num-layers"
+        )
+    ),
+    "seq-length": Unneeded("sequences have any length up to --rollout-max-context-len"),
+    "make-vocab-size-divisible-by": Unneeded(
+        "the vocabulary is padded as TP requires, which changes no result"
+    ),
+    "enable-experimental": Unneeded("no experimental part of Megatron is used"),
+    "ckpt-format": Unneeded("checkpoints are in Megatron's distributed format", only=("torch_dist",)),
+    "finetune no-load-optim no-load-rng": Refused(
+        "--load restores everything; for weights only, use --ref-load"
+    ),
+}
+
+EXPERTS: dict[str, Rule] = {
+    "moe-token-dispatcher-type moe-enable-deepep": Unneeded("tokens reach their experts by all-to-all"),
+    "moe-grouped-gemm": Unneeded("experts always use grouped matrix products on a GPU"),
+    "moe-permute-fusion": Unneeded("the trainer chooses its own kernels"),
+    "moe-router-dtype": Unneeded("the router is always in fp32"),
+    "moe-token-drop-policy": Unneeded("no token is dropped"),
+    "moe-expert-capacity-factor": Refused("no token is dropped, as in the engines; leave it out"),
+    "moe-aux-loss-coeff moe-z-loss-coeff": Unneeded(
+        "there is no router loss, since it would depend on how a batch is split", only=("0",)
+    ),
+    "moe-router-load-balancing-type": Unneeded(
+        "the router is not balanced", only=("none", "aux_loss", "seq_aux_loss", "global_aux_loss")
+    ),
+    "moe-router-bias-update-rate": Unneeded("the router has no expert bias", only=("0",)),
+    "moe-router-topk-scaling-factor": Unneeded("routing weights are not scaled", only=("1",)),
+}
+
+OTHER_FAMILIES: dict[str, Rule] = {
+    "spec": Refused(f"layers are built from config.json; {FAMILIES}"),
+    "multi-latent-attention q-lora-rank kv-lora-rank qk-head-dim qk-pos-emb-head-dim v-head-dim "
+    "mscale mscale-all-dim": Refused(f"it belongs to multi-latent attention; {FAMILIES}"),
+    "moe-shared-expert-*": Refused(f"it belongs to shared experts; {FAMILIES}"),
+    "moe-router-enable-expert-bias moe-router-num-groups moe-router-group-topk": Refused(
+        f"it belongs to biased or grouped routing; {FAMILIES}"
+    ),
+    "attention-output-gate use-gated-attention": Refused(f"it belongs to gated attention; {FAMILIES}"),
+    "apply-layernorm-1p post-self-attn-layernorm post-mlp-layernorm": Refused(
+        f"it belongs to another arrangement of norms; {FAMILIES}"
+    ),
+    "rotary-interleaved": Refused(f"it belongs to interleaved RoPE; {FAMILIES}"),
+}
+
+TOPICS = {
+    "Megatron: training": TRAINING,
+    "Megatron: experts": EXPERTS,
+    "Megatron: other families": OTHER_FAMILIES,
+}

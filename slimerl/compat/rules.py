@@ -1,0 +1,104 @@
+"""The kinds of row in the table of slime's flags: what each does, and how it reads in the manual."""
+
+from dataclasses import dataclass, field
+
+from slimerl.errors import UsageError
+
+type Words = tuple[str, ...]
+type Flags = dict[str, Words]
+type Outcome = tuple[Flags, str | None]  # the flags that take its place, and a note
+
+
+@dataclass(frozen=True)
+class Refused:
+    why: str
+
+    def apply(self, name: str, flags: Flags) -> Outcome:
+        raise UsageError(f"--{name} is not supported: {self.why}")
+
+    def describe(self) -> tuple[str, str]:
+        return "refused", self.why
+
+
+@dataclass(frozen=True)
+class Unneeded:
+    """With `only`, any other value would change the result, and is refused."""
+
+    why: str
+    only: Words = ()
+
+    def apply(self, name: str, flags: Flags) -> Outcome:
+        value = " ".join(flags[name])
+        if self.only and not any(_same(value, each) for each in self.only):
+            given = " ".join([name, *flags[name]])
+            raise UsageError(f"--{given} is not supported, only {' or '.join(self.only)}: {self.why}")
+        return {}, f"--{name} is not needed: {self.why}"
+
+    def describe(self) -> tuple[str, str]:
+        return "not needed" + (f" if {' or '.join(self.only)}, else refused" if self.only else ""), self.why
+
+
+@dataclass(frozen=True)
+class Renamed:
+    """`value` is the new flag's, with VALUE for the old flag's; None makes the new flag a switch."""
+
+    to: str
+    value: str | None = "VALUE"
+    remark: str = ""
+
+    def apply(self, name: str, flags: Flags) -> Outcome:
+        if "VALUE" in (self.value or "") and len(flags[name]) != 1:
+            raise UsageError(f"--{name} takes one value, but got {len(flags[name])}")
+        words = () if self.value is None else (self.value.replace("VALUE", "".join(flags[name])),)
+        if flags.get(self.to, words) != words:
+            raise UsageError(f"--{name} sets --{self.to}, which is given another value: keep one of them")
+        note = f"--{name} is taken as --{' '.join([self.to, *words])}"
+        return {self.to: words}, note + (f": {self.remark}" if self.remark else "")
+
+    def describe(self) -> tuple[str, str]:
+        target = f"--{self.to} {self.value or ''}".strip()
+        return "honoured", f"taken as `{target}`" + (f": {self.remark}" if self.remark else "")
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A value that names what is done here anyway, provided that the flag `needs` is given."""
+
+    why: str
+    needs: str = ""
+
+
+@dataclass(frozen=True)
+class Ours:
+    """One of our options, of which some values are dropped."""
+
+    built_in: dict[str, BuiltIn] = field(default_factory=dict)
+    default_from: str = ""  # the option that it would follow once dropped
+
+    def apply(self, name: str, flags: Flags) -> Outcome:
+        value = " ".join(flags[name])
+        if value not in self.built_in or flags.get(self.default_from, flags[name]) != flags[name]:
+            return {name: flags[name]}, None
+        known = self.built_in[value]
+        if known.needs:
+            needed, *words = known.needs.split()
+            if flags.get(needed) not in (tuple(words), tuple(words or ["true"])):
+                raise UsageError(f"--{name} {value} needs --{known.needs}")
+        return {}, f"--{name} {value} is not needed: {known.why}"
+
+    def describe(self) -> tuple[str, str]:
+        cases = [
+            f"`{value}`{f' (with --{known.needs})' if known.needs else ''} is not needed: {known.why}"
+            for value, known in self.built_in.items()
+        ]
+        return "honoured", "<br>".join(cases) or "one of slimerl's options"
+
+
+type Rule = Refused | Unneeded | Renamed | Ours
+
+
+def _same(value: str, expected: str) -> bool:
+    try:
+        return float(value) == float(expected)
+    except ValueError:
+        return value == expected

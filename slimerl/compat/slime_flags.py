@@ -1,0 +1,170 @@
+"""The rows for flags that slime itself declares, or once did. A row may name several, and end in *."""
+
+from slimerl.compat.rules import BuiltIn, Ours, Refused, Renamed, Rule, Unneeded
+
+DEFAULT_ROLLOUT = {"slime.rollout.sglang_rollout.generate_rollout": BuiltIn("that rollout is built in")}
+TEACHER = BuiltIn("--use-opd --opd-type sglang asks the teacher at --rm-url itself", needs="use-opd")
+
+CLUSTER: dict[str, Rule] = {
+    "train-backend": Unneeded("Megatron is the one trainer", only=("megatron",)),
+    "distributed-backend": Unneeded("ranks use NCCL on GPUs and gloo on a CPU", only=("nccl", "gloo")),
+    "release-train": Unneeded("the trainer stays alive; --offload-train frees its GPU memory"),
+    "train-memory-margin-bytes": Unneeded("no margin is held back; --max-tokens-per-gpu bounds the memory"),
+    "rollout-data-transport": Unneeded("batches travel through Ray's object store"),
+    "use-fault-tolerance": Unneeded("engines are always probed and restarted"),
+    "http-proxy use-distributed-post": Unneeded("the rollout manager sends each request to an engine itself"),
+    "router-* use-slime-router": Unneeded(
+        "there is no router; the rollout manager picks each group's engine"
+    ),
+    "slime-router-middleware-paths": Refused("there is no router; use --custom-generate-function-path"),
+    "slime-router-*": Unneeded("there is no router; the rollout manager picks each group's engine"),
+    "rollout-external": Unneeded("--rollout-external-engine-addrs alone selects external engines"),
+    "sglang-config": Refused("all engines are alike; use --rollout-num-gpus-per-engine and --sglang-X flags"),
+    "prefill-num-servers": Refused(
+        "each engine does both prefill and decode; size them with --rollout-num-gpus"
+    ),
+}
+
+WEIGHT_UPDATES: dict[str, Rule] = {
+    "update-weights-interval": Unneeded(
+        "engines are updated after every rollout; --max-weight-staleness sets how far they may lag",
+        only=("1",),
+    ),
+    "update-weight-mode": Unneeded("every update sends all weights", only=("full",)),
+    "update-weight-delta-encoding update-weight-delta-checksum": Refused(
+        "every update sends all weights; --update-weight-transport chooses how"
+    ),
+    "update-weight-local-checkpoint-dir": Unneeded("engines read straight from --update-weight-disk-dir"),
+    "megatron-to-hf-mode": Unneeded("one table of weight names serves loading, updates and export"),
+}
+
+MODEL: dict[str, Rule] = {
+    "model-name": Unneeded("the family is read from config.json"),
+    "padded-vocab-size": Unneeded("the vocabulary is padded as TP requires, which changes no result"),
+    "allgather-cp": Unneeded("how CP ranks divide the tokens changes no result"),
+    "qkv-format": Unneeded("micro-batches are always packed"),
+    "ref-ckpt-step": Refused(
+        "the latest step in --ref-load is read; give a folder whose latest is that step"
+    ),
+    "opd-teacher-ckpt-step": Refused(
+        "the latest step in --opd-teacher-load is read; give a folder whose latest is that step"
+    ),
+    "start-rollout-id": Refused(
+        "--load resumes where its checkpoint ends; to start at rollout 0 from given weights, use --ref-load"
+    ),
+    "megatron-config-path": Refused(
+        "roles have no options of their own, except for the critic's --critic-lr"
+    ),
+    "critic-lr": Ours(),
+    "critic-*": Refused(
+        "the critic shares the policy's ranks, options and checkpoint, except for --critic-lr"
+    ),
+    "only-train-params-name-list freeze-params-name-list freeze-indexer": Refused(
+        "all parameters are trained; leave it out to train the whole model"
+    ),
+    "enable-mtp-training mtp-num-layers mtp-loss-scaling-factor": Refused(
+        "no supported family has multi-token prediction layers; leave it out"
+    ),
+    "megatron-deepgemm-*": Refused("the trainer has no fp8; --use-tis corrects for an engine that differs"),
+    "true-on-policy-mode": Refused("trainer and engine use different kernels; --use-tis corrects for that"),
+    "qwen-gdn-backend": Refused("no supported family has linear attention; leave it out"),
+    "multimodal-keys": Refused("prompts and models are text only; leave it out"),
+}
+
+BATCHES: dict[str, Rule] = {
+    "balance-data balance-by-flops": Unneeded("ranks and micro-batches are always balanced by work"),
+    "data-pad-size-multiplier": Unneeded("a micro-batch is padded only as far as its layout requires"),
+    "log-probs-max-tokens-per-gpu": Unneeded("every pass uses --max-tokens-per-gpu"),
+    "log-probs-chunk-size": Ours(
+        {"-1": BuiltIn("log-probs are always computed in chunks, of the default size")}
+    ),
+    "recompute-loss-function": Unneeded("the built-in losses never keep logits for the backward pass"),
+    "loss-mask-type": Unneeded("the SFT mask is derived from the model's own chat template"),
+    "use-dynamic-global-batch-size": Refused(
+        "leave out this and --global-batch-size, and a rollout of any size is one step"
+    ),
+    "disable-rollout-trim-samples": Unneeded("no sample is trimmed to fit a batch size"),
+    "eval-min-new-tokens": Refused("set min_new_tokens in --eval-config"),
+}
+
+ALGORITHM: dict[str, Rule] = {
+    "keep-old-actor": Refused("one copy of the policy is kept; use --use-rollout-logprobs or --use-tis"),
+    "use-unbiased-kl": Refused("the KL loss is not weighted by the ratio; use --custom-loss-function-path"),
+    "use-opsm opsm-delta": Refused("mask drifted sequences with --use-tis and --custom-tis-function-path"),
+    "get-mismatch-metrics": Refused(
+        "the log-prob gap is always logged; to run --custom-tis-function-path, give --use-tis"
+    ),
+    "use-rollout-entropy": Unneeded("the entropy is logged as train/entropy_loss"),
+    "reset-optimizer-states use-stateless-adam": Refused(
+        "Adam keeps its moments; --optimizer-cpu-offload takes them off the GPU"
+    ),
+}
+
+PLUGINS: dict[str, Rule] = {
+    "rollout-function-path": Ours(
+        DEFAULT_ROLLOUT
+        | {
+            "slime.rollout.sft_rollout.generate_rollout": BuiltIn(
+                "SFT is built in", needs="loss-type sft_loss"
+            ),
+            "slime.rollout.fully_async_rollout.generate_rollout_fully_async": BuiltIn(
+                "train_async.py generates without pause, as far ahead as --max-weight-staleness allows"
+            ),
+        }
+    ),
+    "eval-function-path": Ours(DEFAULT_ROLLOUT, default_from="rollout-function-path"),
+    "data-source-path": Ours(
+        {"slime.rollout.data_source.RolloutDataSourceWithBuffer": BuiltIn("that data source is built in")}
+    ),
+    "custom-rm-path": Ours({"slime.rollout.on_policy_distillation.reward_func": TEACHER}),
+    "custom-reward-post-process-path": Ours(
+        {"slime.rollout.on_policy_distillation.post_process_rewards": TEACHER}
+    ),
+    "rollout-sample-hook-path": Refused(
+        "edit the sample in --custom-generate-function-path or --custom-rm-path"
+    ),
+    "custom-advantage-function-path": Refused("set the advantages in --rollout-data-postprocess-path"),
+    "custom-model-provider-path": Refused(
+        "the model is built from config.json; add a family for another one"
+    ),
+    "rollout-buffer-url fetch-trajectory-retry-times min-batch-collection-ratio rollout-task-type": Refused(
+        "only a plug-in reads it; put it in the file that --custom-config-path names"
+    ),
+}
+
+TRACKING: dict[str, Rule] = {
+    "tb-project-name tb-experiment-name": Unneeded("TensorBoard's events go into --run-dir"),
+    "wandb-always-use-train-step": Unneeded("each metric is plotted over its own step"),
+    "log-reward-category log-correct-samples": Unneeded(
+        "training is the same without these metrics; --custom-rollout-log-function-path can add them"
+    ),
+    "dump-details": Renamed(
+        "save-debug-rollout-data",
+        "VALUE/rollout_data/{rollout_id}.pt",
+        remark="train_data/ and tokenizer/ are not written",
+    ),
+    "save-debug-train-data": Refused(
+        "use --save-debug-rollout-data, or save the train dict in --rollout-data-postprocess-path"
+    ),
+    "load-debug-rollout-data-subsample": Refused("a replay trains on whole dumps; record a smaller rollout"),
+    "load-forge-rollout-data": Refused("use --load-debug-rollout-data, which starts no engine"),
+    "profile-target": Renamed("profile", None, remark="the trace covers one optimizer step"),
+    "record-memory-history memory-snapshot-dir memory-snapshot-num-steps memory-recorder": Refused(
+        "use --profile, or start torch's memory history in --custom-megatron-init-path"
+    ),
+    "ci-train-rollout-logprob-abs-diff-threshold": Renamed("max-logprob-gap"),
+    "ci-test ci-disable-kl-checker": Unneeded("every run checks the log-prob gap against --max-logprob-gap"),
+    "ci-save-grad-norm ci-load-grad-norm ci-metric-checker-*": Refused(
+        "check the run's metrics.jsonl instead"
+    ),
+}
+
+TOPICS = {
+    "Cluster and engines": CLUSTER,
+    "Weight updates": WEIGHT_UPDATES,
+    "Model and checkpoints": MODEL,
+    "Batches": BATCHES,
+    "Algorithm": ALGORITHM,
+    "Plug-ins": PLUGINS,
+    "Tracking and debugging": TRACKING,
+}

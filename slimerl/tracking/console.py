@@ -1,0 +1,72 @@
+"""What a run prints: short lines on the console, and the same with times in a log file."""
+
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+
+# Control characters but newline and tab, marks that reorder text, and surrogates, which cannot be encoded.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+STEP_FIELDS = {
+    "rollout/raw_reward": "reward {:.3f}",
+    "rollout/response_len/mean": "length {:.0f}",
+    "train/loss": "loss {:.4g}",
+    "train/grad_norm": "grad {:.3g}",
+    "train/train_rollout_logprob_abs_diff": "gap {:.1e}",
+    "perf/step_time": "{:.1f}s",
+}
+HANDLER_NAME = "slimerl"
+
+
+class _ConsoleFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return printable(prefix + record.getMessage())  # a traceback goes to the file only
+
+
+class _FileFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # people read logs in terminals too
+
+
+def configure(log_file: Path | None) -> None:
+    """Print our messages. The file also gets our debug messages and the libraries' warnings."""
+    console = logging.StreamHandler(sys.stdout)
+    console.setLevel(logging.INFO)
+    console.setFormatter(_ConsoleFormatter())
+    ours = logging.getLogger("slimerl")
+    ours.setLevel(logging.DEBUG)
+    _replace_handler(ours, console)
+
+    file: logging.Handler = logging.NullHandler()  # with no handler at all, Python prints warnings
+    if log_file is not None:
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+        file = logging.FileHandler(log_file, encoding="utf-8")
+        file.setFormatter(_FileFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    _replace_handler(logging.getLogger(), file)
+    logging.captureWarnings(True)
+    for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):  # these two print past the root logger
+        os.environ.setdefault(variable, "error")
+
+
+def step_line(rollout_id: int, total: int, metrics: dict[str, float]) -> str:
+    """Counts from 1, so that the last line reads total/total."""
+    fields = [
+        form.format(metrics[name]) for name, form in STEP_FIELDS.items() if metrics.get(name) is not None
+    ]
+    return "  ".join([f"step {rollout_id + 1:>{len(str(total))}}/{total}", *fields])
+
+
+def printable(text: str) -> str:
+    """Text that a terminal shows and does not obey."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _replace_handler(logger: logging.Logger, handler: logging.Handler) -> None:
+    for old in [each for each in logger.handlers if each.name == HANDLER_NAME]:
+        logger.removeHandler(old)
+        old.close()
+    handler.name = HANDLER_NAME
+    logger.addHandler(handler)

@@ -1,0 +1,75 @@
+"""Weights & Biases and TensorBoard. Each library is imported only if it is asked for."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from slimerl.config.options import TrackingOptions
+from slimerl.errors import SlimerlError
+
+
+class Wandb:
+    def __init__(
+        self, options: TrackingOptions, run_dir: Path, run_id: str, settings: dict[str, Any]
+    ) -> None:
+        import wandb
+
+        run_id = options.wandb_run_id or run_id
+        name = options.wandb_group
+        if name and not options.disable_wandb_random_suffix:
+            name += f"_{run_id[-8:]}"
+        access = {"base_url": options.wandb_host}
+        if options.wandb_key:
+            access["api_key"] = options.wandb_key.get_secret_value()  # wandb.login would store it in ~/.netrc
+        try:
+            self._run = wandb.init(
+                id=run_id,
+                resume="allow",
+                name=name,
+                project=options.wandb_project,
+                group=options.wandb_group,
+                entity=options.wandb_team,
+                mode=options.wandb_mode,
+                dir=options.wandb_dir or run_dir,
+                config=settings,
+                reinit="create_new",
+                settings=wandb.Settings(
+                    silent=True,
+                    console="off",
+                    x_disable_meta=True,  # the metadata has the command line, and so --wandb-key
+                    **{key: value for key, value in access.items() if value},
+                ),
+            )
+        except (wandb.Error, ValueError) as error:
+            raise SlimerlError(f"wandb did not start: {error}") from None
+        self._defined: set[str] = set()
+
+    def log(self, values: dict[str, float], axis: str, step: int) -> None:
+        for name in values.keys() - self._defined:
+            self._run.define_metric(name, step_metric=axis)
+            self._defined.add(name)
+        self._run.log(values | {axis: step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class TensorBoard:
+    """Uses TensorBoard's own writer, since torch's would import torch."""
+
+    def __init__(self, folder: Path) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._writer = EventFileWriter(str(folder))
+
+    def log(self, values: dict[str, float], axis: str, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        event = Event(wall_time=time.time(), step=step)
+        for name, value in values.items():
+            event.summary.value.add(tag=name, simple_value=value)
+        self._writer.add_event(event)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

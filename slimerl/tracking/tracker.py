@@ -1,0 +1,109 @@
+"""Writes a run's folder: its options, metrics, events and a few samples."""
+
+import heapq
+import json
+import math
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from slimerl.config.options import TrackingOptions
+from slimerl.data.sample import Group
+from slimerl.tracking.dashboards import TensorBoard, Wandb
+from slimerl.tracking.summaries import trajectory_rewards
+from slimerl.tracking.transcripts import transcribe
+
+AXES = ("train/step", "eval/step", "rollout/step")
+
+KEPT_ROLLOUTS = 8  # and the latest
+KEPT_GROUPS = 2
+KEPT_SAMPLES = 8
+KEPT_CHARACTERS = 6000
+
+
+class Tracker:
+    """`settings` are the resolved options, with secrets masked. `run_id` is the same in every resume."""
+
+    def __init__(
+        self, options: TrackingOptions, run_dir: Path, run_id: str, settings: dict[str, Any]
+    ) -> None:
+        self._run_dir = run_dir
+        run_dir.mkdir(parents=True, exist_ok=True)
+        (run_dir / "options.json").write_text(json.dumps(settings, indent=2, default=str) + "\n")
+        self._dashboards: list[Wandb | TensorBoard] = []
+        if options.use_wandb:
+            self._dashboards.append(Wandb(options, run_dir, run_id, settings))
+        if options.use_tensorboard:
+            self._dashboards.append(TensorBoard(run_dir / "tensorboard"))
+        for name in ("metrics.jsonl", "events.jsonl"):
+            _drop_unfinished_line(run_dir / name)
+
+    def log(self, metrics: dict[str, float]) -> None:
+        """`metrics` holds exactly one of the AXES."""
+        (axis,) = (name for name in AXES if name in metrics)
+        step = int(metrics[axis])
+        values = {name: _plain(value) for name, value in metrics.items() if name != axis}
+        self._append("metrics.jsonl", {axis: step} | values)
+        finite = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        for dashboard in self._dashboards:
+            dashboard.log(finite, axis, step)
+
+    def event(self, kind: str, message: str, rollout_id: int) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self._append(
+            "events.jsonl", {"time": now, "kind": kind, "rollout_id": rollout_id, "message": message}
+        )
+
+    def keep_samples(
+        self, rollout_id: int, groups: list[Group], tokenizer: Any, reward_key: str | None
+    ) -> None:
+        """Keep the groups whose rewards differ most, of this rollout and of a few evenly spaced earlier ones."""
+
+        def spread(group: Group) -> float:
+            rewards = trajectory_rewards(group, reward_key) or [0.0]
+            return max(rewards) - min(rewards)
+
+        chosen = heapq.nlargest(KEPT_GROUPS, filter(None, groups), key=spread)
+        kept = [
+            transcribe(_extremes(each, reward_key), tokenizer, reward_key, KEPT_CHARACTERS) for each in chosen
+        ]
+        folder = self._run_dir / "samples"
+        folder.mkdir(exist_ok=True)
+        draft = folder / "draft"  # a report may be reading
+        draft.write_text(json.dumps({"rollout_id": rollout_id, "groups": kept}))
+        draft.replace(folder / f"{rollout_id}.json")
+        stride = 2 ** (rollout_id // KEPT_ROLLOUTS).bit_length()
+        wanted = {f"{each}.json" for each in (*range(0, rollout_id, stride), rollout_id)}
+        for path in folder.glob("*.json"):
+            if path.stem.isdigit() and path.name not in wanted:
+                path.unlink()
+
+    def close(self) -> None:
+        while self._dashboards:
+            self._dashboards.pop().close()
+
+    def _append(self, name: str, record: dict[str, Any]) -> None:
+        with (self._run_dir / name).open("a") as file:
+            file.write(json.dumps(record, allow_nan=False, default=str) + "\n")
+
+
+def _plain(value: Any) -> Any:
+    value = value.item() if hasattr(value, "item") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _extremes(group: Group, reward_key: str | None) -> Group:
+    """Of a large group, the worst and the best samples, in their order."""
+    if len(group) <= KEPT_SAMPLES:
+        return group
+    ranked = sorted(range(len(group)), key=lambda position: group[position].score(reward_key) or 0.0)
+    return [
+        group[position] for position in sorted(ranked[: KEPT_SAMPLES // 2] + ranked[-KEPT_SAMPLES // 2 :])
+    ]
+
+
+def _drop_unfinished_line(path: Path) -> None:
+    """A killed run may have left half a line, which the next one would continue."""
+    path.touch()
+    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
