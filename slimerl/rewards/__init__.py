@@ -1,1 +1,5 @@
-"""Built-in rewards, and the processes that run them."""
+"""Built-in rewards, and the process pool that runs them."""
+
+from slimerl.rewards.maths import math_reward
+
+__all__ = ["math_reward"]

@@ -1,0 +1,139 @@
+"""Rollout dumps, in slime's layout. Loading one never runs code from it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from slimerl.data.numpy_pickles import STAND_INS, PickledArray
+from slimerl.data.plain import plain
+from slimerl.data.sample import Sample, Status
+from slimerl.errors import SlimerlError, UsageError
+
+__all__ = ["load_dump", "pack_sample", "plain", "save_dump", "unpack_sample"]
+
+FORMAT_VERSION = 1
+PER_RESPONSE_TOKEN = ("loss_mask", "rollout_log_probs", "teacher_log_probs")
+ROUTES = "rollout_routed_experts"  # too large for a list, so stored as a tensor
+
+
+class _Checked(BaseModel, strict=True):
+    """The fields that training and the report rely on."""
+
+    group_index: int | None = None
+    index: int | None = None
+    rollout_id: int | str | None = None
+    prompt: str | list[Any] = ""
+    tokens: list[Annotated[int, Field(ge=0)]]
+    response: str = ""
+    response_length: Annotated[int, Field(ge=0)]
+    reward: float | bool | dict[Any, Any] | None = None
+    loss_mask: list[Annotated[float, Field(ge=0, le=1, strict=False)]] | None = None
+    rollout_log_probs: list[float] | None = None
+    teacher_log_probs: list[float] | None = None
+    token_versions: list[int] = []
+    status: Annotated[Status, Field(strict=False)] = Status.PENDING
+    remove_sample: Literal[True, False, 0, 1] = False
+    metadata: dict[Any, Any] | None = None
+    spec_info: dict[str, Any] | None = None
+    prefix_cache_info: dict[str, Any] | None = None
+
+
+def save_dump(pattern: str, rollout_id: int | str, samples: list[Sample]) -> None:
+    import torch
+
+    path = Path(pattern.replace("{rollout_id}", str(rollout_id)))
+    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    packed = [pack_sample(sample) for sample in samples]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                torch.save(
+                    {"format_version": FORMAT_VERSION, "rollout_id": rollout_id, "samples": packed}, file
+                )
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+        raise SlimerlError(f"cannot write the dump {path}: {error}") from error
+
+
+def load_dump(path: str | Path) -> list[Sample]:
+    content = _read(path)
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} is not a rollout dump: it holds a {type(content).__name__}")
+    if "dp_shards" in content:
+        raise UsageError(f"{path} is a dump of training data, not of a rollout")
+    if (version := content.get("format_version", 1)) != FORMAT_VERSION:
+        raise UsageError(f"{path} has format version {version!r}, and this slimerl reads {FORMAT_VERSION}")
+    if not isinstance(content.get("samples"), list):
+        raise UsageError(f"{path} is not a rollout dump: it has no list of 'samples'")
+    samples = []
+    for number, data in enumerate(content["samples"]):
+        try:
+            samples.append(unpack_sample(_checked(data)))
+        except ValueError as error:
+            raise UsageError(f"{path}, sample {number}: {error}") from None
+    return samples
+
+
+def pack_sample(sample: Sample) -> dict[str, Any]:
+    """A snapshot that the safe loader reads."""
+    data = sample.to_dict()
+    if isinstance(data[ROUTES], np.ndarray):
+        import torch
+
+        data[ROUTES] = torch.from_numpy(data[ROUTES].copy())
+    return plain(data)
+
+
+def unpack_sample(data: dict[str, Any]) -> Sample:
+    routes = data.get(ROUTES)
+    return Sample.from_dict(data | {ROUTES: None if routes is None else np.asarray(routes)})
+
+
+def _read(path: str | Path) -> Any:
+    import torch
+
+    try:
+        with open(path, "rb") as file, torch.serialization.safe_globals(STAND_INS):
+            try:
+                return torch.load(file, map_location="cpu", weights_only=True)
+            except Exception as error:
+                if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
+                    raise UsageError(f"{path} holds a {found[1]}, which cannot be loaded safely") from None
+                raise UsageError(f"{path} is damaged, or is not a rollout dump") from error
+    except OSError as error:
+        raise UsageError(f"cannot read the dump {path}: {error.strerror}") from None
+
+
+def _checked(data: Any) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise ValueError(f"expected a dict of fields, but it is a {type(data).__name__}")
+    routes = data.get(ROUTES)
+    data = plain(data | {ROUTES: None})
+    data[ROUTES] = routes.array if isinstance(routes, PickledArray) else routes
+    for name in _Checked.model_fields:
+        if hasattr(data.get(name), "tolist"):
+            data[name] = data[name].tolist()
+    try:
+        _Checked.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        value = "" if first["type"] == "missing" else f", but it holds {first['input']!r:.60}"
+        raise ValueError(f"{first['loc'][0]}: {first['msg']}{value}") from None
+    length = data["response_length"]
+    if length > len(data["tokens"]):
+        raise ValueError(f"response_length is {length}, but there are only {len(data['tokens'])} tokens")
+    for name in PER_RESPONSE_TOKEN:
+        if data.get(name) is not None and len(data[name]) != length:
+            raise ValueError(f"{name} has {len(data[name])} entries, but response_length is {length}")
+    if hidden := [
+        name for name in data if name not in Sample.__dataclass_fields__ and hasattr(Sample, str(name))
+    ]:
+        raise ValueError(f"{hidden[0]} is a method of Sample, and cannot be a field")
+    return data | {"metadata": data.get("metadata") or {}}

@@ -1,0 +1,92 @@
+"""Picks a row's prompt, label, metadata and tools by the keys in the options, and checks them."""
+
+from typing import Any, NamedTuple
+
+from slimerl.config.options import DataOptions
+from slimerl.data.files import parse_json
+from slimerl.data.labels import label_text
+from slimerl.data.rows import BadRow, MissingKey, lookup
+
+type Messages = list[dict[str, Any]]
+
+
+class Record(NamedTuple):
+    prompt: str | Messages
+    label: Any
+    metadata: dict[str, Any] | None
+    tools: list[dict[str, Any]] | None
+
+
+def read_record(options: DataOptions, supervised: bool, row: dict[str, Any], padded: bool) -> Record:
+    key = options.input_key
+    if (prompt := lookup(row, key)) is None:
+        raise MissingKey("--input-key", key, row)
+    if isinstance(prompt, list):
+        prompt = [_message(key, each) for each in (_without_nulls(prompt) if padded else prompt)]
+    elif not isinstance(prompt, str):
+        raise BadRow(f"{key!r} must be a string or a list of messages, but is {prompt!r:.60}")
+    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+        raise BadRow(f"{key!r} is empty")
+
+    label = None
+    if options.label_key:
+        label = lookup(row, options.label_key)
+        if label is None or label != label:  # pandas writes a missing number as NaN
+            raise MissingKey("--label-key", options.label_key, row)
+    if supervised:
+        prompt = _conversation(options, prompt, label)
+
+    if (metadata := lookup(row, options.metadata_key)) is not None:
+        metadata = _embedded(options.metadata_key, metadata, dict, "an object")
+    if (tools := lookup(row, options.tool_key)) is not None:
+        tools = _without_nulls(tools) if padded else tools
+        tools = _embedded(options.tool_key, tools, list, "a list of tool schemas")
+        if tools and not all(isinstance(tool, dict) for tool in tools):
+            raise BadRow(f"each tool in {options.tool_key!r} must be an object, but it is {tools!r:.60}")
+    return Record(prompt, label, metadata, tools)
+
+
+def _message(key: str, message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise BadRow(f"each message in {key!r} needs a 'role' and a 'content', but one is {message!r:.80}")
+    content = message.get("content")
+    if isinstance(content, str):
+        return message
+    if content is None and message.get("tool_calls"):
+        return message | {"content": ""}
+    if isinstance(content, list) and all(
+        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+    ):
+        return message | {"content": "".join(part["text"] for part in content)}
+    raise BadRow(f"the 'content' of each message in {key!r} must be text, but one is {content!r:.80}")
+
+
+def _conversation(options: DataOptions, prompt: str | Messages, label: Any) -> Messages:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if label is not None and messages[-1]["role"] != "assistant":
+        if isinstance(label, dict | list | bytes):
+            raise BadRow(f"{options.label_key!r} is the answer to train on and must be text: {label!r:.60}")
+        messages = [*messages, {"role": "assistant", "content": label_text(label)}]
+    if messages[0]["role"] == "assistant":
+        raise BadRow(f"{options.input_key!r} starts with an assistant turn, which has nothing to answer")
+    if not any(each["role"] == "assistant" and each.get("step_loss_mask") != 0 for each in messages):
+        raise BadRow(f"{options.input_key!r} has no assistant turn to train on; --label-key can supply one")
+    return messages
+
+
+def _embedded(key: str, value: Any, kind: type, expected: str) -> Any:
+    """Columns of uneven objects are often stored as JSON text."""
+    if isinstance(value, str):
+        try:
+            value = parse_json(value) if value.strip() else None
+        except ValueError as error:
+            raise BadRow(f"{key!r} must be {expected}, or that as JSON text, but is {error}") from None
+    if value is not None and not isinstance(value, kind):
+        raise BadRow(f"{key!r} must be {expected}, but is {value!r:.60}")
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -1,0 +1,139 @@
+"""Files, folders and slices of them, as one numbered run of rows."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from slimerl.data.files import SUFFIXES, Parquet, RowFile, open_file
+from slimerl.errors import UsageError
+
+
+class BadRow(ValueError):
+    """What is wrong with a row. `Rows` adds where the row is."""
+
+
+class MissingKey(BadRow):
+    def __init__(self, option: str, key: str, row: dict[str, Any]) -> None:
+        super().__init__(f"no value for {option} {key!r}")
+        self.row = row
+
+
+class Rows[T]:
+    """`convert(row, padded)` checks a row and gives what the caller wants of it.
+
+    `padded` is true for Parquet, which gives each object the keys of all its neighbours, as nulls.
+    """
+
+    def __init__(
+        self, paths: Sequence[str], keys: Sequence[str], convert: Callable[[dict[str, Any], bool], T]
+    ) -> None:
+        self._convert = convert
+        self._parts = [part for path in paths for part in _open(path, keys)]
+        self._starts = [0, *itertools.accumulate(len(rows) for _, rows in self._parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[T]:
+        return itertools.chain.from_iterable(self._read(file, rows) for file, rows in self._parts)
+
+    def __getitem__(self, number: int) -> T:
+        file, row = self._locate(number)
+        (value,) = self._read(file, range(row, row + 1))
+        return value
+
+    def where(self, number: int) -> str:
+        file, row = self._locate(number)
+        return file.where(row)
+
+    def _locate(self, number: int) -> tuple[RowFile, int]:
+        if not 0 <= number < len(self):
+            raise IndexError(f"row {number} of {len(self)}")
+        part = bisect.bisect_right(self._starts, number) - 1
+        file, rows = self._parts[part]
+        return file, rows[number - self._starts[part]]
+
+    def _read(self, file: RowFile, rows: range) -> Iterator[T]:
+        padded = isinstance(file, Parquet)
+        for number, row in zip(rows, file.read(rows), strict=True):
+            try:
+                if not isinstance(row, dict):
+                    raise BadRow(f"a row must be an object with keys, but this is {row!r:.60}")
+                yield self._convert(row, padded)
+            except MissingKey as error:
+                unread = (
+                    [name for name in file.columns if name not in row] if isinstance(file, Parquet) else []
+                )
+                keys = ", ".join(map(repr, [*_dotted_keys(error.row), *unread][:50])) or "none"
+                raise UsageError(f"{file.where(number)}: {error}; the row's keys are {keys}") from None
+            except BadRow as error:
+                raise UsageError(f"{file.where(number)}: {error}") from None
+
+
+def lookup(row: dict[str, Any], key: str) -> Any:
+    """The value, or None. A column whose name holds dots wins over a nested one."""
+    if key in row or "." not in key:
+        return row.get(key)
+    value: Any = row
+    for step in key.split("."):
+        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        elif isinstance(value, dict):
+            value = value.get(step)
+        else:
+            return None
+    return value
+
+
+def _dotted_keys(row: dict[str, Any]) -> Iterator[str]:
+    for key, value in row.items():
+        if value is not None:
+            yield key
+        if isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in value if value[inner] is not None)
+
+
+def _open(spec: str, keys: Sequence[str]) -> list[tuple[RowFile, range]]:
+    path, wanted = _split_slice(spec)
+    try:
+        files = [open_file(each, keys) for each in _list_files(path)]
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
+    total = sum(map(len, files))
+    start, stop, _ = wanted.indices(total)
+    if start >= stop:
+        raise UsageError(f"{spec} selects none of its {total} rows" if total else f"{path} has no rows")
+    parts = []
+    for file in files:
+        if rows := range(max(start, 0), min(stop, len(file))):
+            parts.append((file, rows))
+        start, stop = start - len(file), stop - len(file)
+    return parts
+
+
+def _split_slice(spec: str) -> tuple[Path, slice]:
+    path, found, bounds = spec.rpartition("@[")
+    if not found or Path(spec).exists():
+        return Path(spec).expanduser(), slice(None)
+    if not (match := re.fullmatch(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]", bounds)):
+        raise UsageError(f"{spec}: a slice is written path@[start:end], with whole numbers and no step")
+    return Path(path).expanduser(), slice(*(int(bound) if bound else None for bound in match.groups()))
+
+
+def _list_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is a pipe or a device; rows are read more than once, so give a file")
+        return [path]
+    # Subfolders are left out: they usually hold other splits, which must not be trained on by accident.
+    files = sorted(
+        each
+        for each in path.iterdir()
+        if each.suffix.lower() in SUFFIXES and not each.name.startswith((".", "_")) and not each.is_dir()
+    )
+    if not files:
+        raise UsageError(f"the folder {path} has no {', '.join(SUFFIXES)} file directly in it")
+    return files

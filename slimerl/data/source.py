@@ -1,0 +1,112 @@
+"""Hands out groups of samples: those that came back first, then new prompts, epoch after epoch."""
+
+import copy
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from slimerl.config.options import DataOptions
+from slimerl.data.dumps import pack_sample, plain, unpack_sample
+from slimerl.data.prompts import PromptSet
+from slimerl.data.sample import Group, Sample
+from slimerl.errors import SlimerlError, UsageError
+
+COUNTERS = ("sample_offset", "epoch_id", "sample_group_index", "sample_index")
+
+
+class PromptSource:
+    """slime's data-source contract. `pick(buffer, n)` removes up to n groups from the buffer and returns them."""
+
+    def __init__(
+        self,
+        prompts: PromptSet | None,
+        options: DataOptions,
+        group_size: int,
+        pick: Callable[[list[Group], int], list[Group]] | None = None,
+    ) -> None:
+        self._prompts, self._options, self._group_size = prompts, options, group_size
+        self._pick = pick or _oldest
+        self._order: Sequence[int] | None = None
+        self.sample_offset = self.epoch_id = self.sample_group_index = self.sample_index = 0
+        self.buffer: list[Group] = []
+        self.metadata: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return 0 if self._prompts is None else len(self._prompts)
+
+    def get_samples(self, num_samples: int) -> list[Group]:
+        groups = self._from_buffer(num_samples) if self.buffer and num_samples > 0 else []
+        return groups + [self._new_group() for _ in range(num_samples - len(groups))]
+
+    def add_samples(self, samples: list[Group]) -> None:
+        groups = list(samples or [])
+        if not all(isinstance(group, list) and all(isinstance(s, Sample) for s in group) for group in groups):
+            raise SlimerlError("add_samples takes a list of groups, each a list of Samples")
+        self.buffer += groups
+
+    def get_buffer_length(self) -> int:
+        return len(self.buffer)
+
+    def get_metadata(self) -> dict[str, Any]:
+        return self.metadata
+
+    def update_metadata(self, metadata: dict[str, Any]) -> None:
+        self.metadata.update(metadata)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in COUNTERS} | {
+            "metadata": plain(self.metadata),
+            "buffer": [[pack_sample(sample) for sample in group] for group in self.buffer],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """slime's own state, which has no buffer, loads too."""
+        for name in COUNTERS:
+            setattr(self, name, state.get(name, 0))
+        self.metadata = copy.deepcopy(state.get("metadata") or {})
+        self.buffer[:] = [[unpack_sample(data).copy() for data in group] for group in state.get("buffer", [])]
+        self._order = None
+
+    def _from_buffer(self, count: int) -> list[Group]:
+        groups = self._pick(self.buffer, count)
+        if not isinstance(groups, list) or len(groups) > count:
+            raise SlimerlError(f"--buffer-filter-path must return a list of at most {count} groups")
+        if not set(map(id, groups)).isdisjoint(map(id, self.buffer)):
+            raise SlimerlError("--buffer-filter-path must remove from the buffer the groups that it returns")
+        return groups
+
+    def _new_group(self) -> Group:
+        prompt = Sample() if self._prompts is None else self._next_prompt(self._prompts)
+        group = [prompt.copy() for _ in range(self._group_size)]
+        for index, sample in enumerate(group, self.sample_index):
+            sample.group_index, sample.index = self.sample_group_index, index
+        self.sample_group_index += 1
+        self.sample_index += len(group)
+        return group
+
+    def _next_prompt(self, prompts: PromptSet) -> Sample:
+        while prompts.dropped < len(prompts):
+            if self.sample_offset >= len(prompts):
+                self.epoch_id, self.sample_offset, self._order = self.epoch_id + 1, 0, None
+            if self._order is None:
+                self._order = self._epoch_order()
+            sample = prompts.sample(self._order[self.sample_offset])
+            self.sample_offset += 1
+            if sample is not None:
+                return sample
+        raise UsageError(
+            f"all {len(prompts)} prompts are longer than {prompts.max_prompt_len} tokens; "
+            "raise --rollout-max-prompt-len or --rollout-max-context-len"
+        )
+
+    def _epoch_order(self) -> Sequence[int]:
+        if not self._options.rollout_shuffle:
+            return range(len(self))
+        order = list(range(len(self)))
+        random.Random(self._options.rollout_seed + self.epoch_id).shuffle(order)
+        return order
+
+
+def _oldest(buffer: list[Group], count: int) -> list[Group]:
+    groups, buffer[:count] = buffer[:count], []
+    return groups

@@ -1,0 +1,93 @@
+"""The values of --rm-type. Each finds an answer in the response, and grades it."""
+
+import difflib
+import re
+import string
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from slimerl.data.labels import label_text
+from slimerl.errors import UsageError
+from slimerl.rewards.choices import choice_reward
+from slimerl.rewards.maths import last_boxed, math_reward
+
+type Reward = float | dict[str, Any]
+
+
+class Grader(NamedTuple):
+    find: Callable[[str], str]  # the boxed_ prefix replaces this step
+    grade: Callable[[str, Any, dict[str, Any]], Reward]  # answer, label, metadata
+    symbolic: bool = False  # may never end, so it runs in a worker
+
+
+def _box(answer: str | None) -> str:
+    return f"\\boxed{{{answer}}}" if answer else ""
+
+
+def _after_thinking(response: str) -> str:
+    return response.rpartition("</think>")[2]
+
+
+def _box_after_thinking(response: str) -> str:
+    ends = [end for end in ("</think>", "###Response") if end in response]
+    return _box(last_boxed(response.rpartition(ends[0])[2])) if ends else ""
+
+
+def _answer_line(response: str) -> str:
+    lines = re.findall(r"(?i)answer\**\s*:[\s*]*([^\n]+)", response[-300:])
+    line = re.sub(r"<\|[^|<>]+\|>|</s>|<eos>", "", lines[-1]) if lines else ""  # the end-of-turn token
+    return _box(last_boxed(line) or line.strip().rstrip(".").strip("*$ "))
+
+
+def _math(answer: str, label: Any, metadata: dict[str, Any]) -> float:
+    return math_reward(answer, label)
+
+
+def _dapo(answer: str, label: Any, metadata: dict[str, Any]) -> dict[str, Any]:
+    right = bool(math_reward(answer, label))
+    return {"score": 1.0 if right else -1.0, "acc": right, "pred": last_boxed(answer) or "[INVALID]"}
+
+
+def _f1(answer: str, label: Any, metadata: dict[str, Any]) -> float:
+    if isinstance(label, list | tuple):
+        return max((_f1(answer, each, metadata) for each in label), default=0.0)
+    given, wanted = _words(answer), _words(label_text(label))
+    if given != wanted and any(words in (["yes"], ["no"], ["noanswer"]) for words in (given, wanted)):
+        return 0.0
+    shared = (Counter(given) & Counter(wanted)).total()
+    return 2 * shared / (len(given) + len(wanted)) if shared else 0.0
+
+
+def _words(text: str) -> list[str]:
+    text = re.sub(r"(?<=\d)\.0+\b", "", text.lower())  # 42.0 is 42, not 420
+    words = text.translate(str.maketrans("", "", string.punctuation)).split()
+    return [word for word in words if word not in ("a", "an", "the")]
+
+
+GRADERS = {
+    "math": Grader(str, _math, symbolic=True),
+    "deepscaler": Grader(_box_after_thinking, _math, symbolic=True),
+    "dapo": Grader(_answer_line, _dapo, symbolic=True),
+    "f1": Grader(str, _f1),
+    "gpqa": Grader(_after_thinking, choice_reward),
+}
+RM_TYPES = (*GRADERS, "random", "remote_rm")  # the last two compare nothing: the Scorer has them
+
+
+def check_rm_type(name: str) -> None:
+    base = str(name).removeprefix("boxed_")
+    if base == "ifbench":
+        raise UsageError("--rm-type ifbench is not built in: call its checker from --custom-rm-path")
+    if base not in RM_TYPES:
+        close = difflib.get_close_matches(base, RM_TYPES, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(RM_TYPES)}"
+        raise UsageError(f"unknown --rm-type {name!r}; {hint}")
+
+
+def grade(name: str, response: str, label: Any, metadata: dict[str, Any]) -> Reward:
+    grader = GRADERS[name.removeprefix("boxed_")]
+    if not name.startswith("boxed_"):
+        return grader.grade(grader.find(response), label, metadata)
+    answer = last_boxed(response) or ""
+    return grader.grade(_box(answer) if grader.symbolic else answer, label, metadata)

@@ -1,0 +1,87 @@
+"""Finds a response's final answer, and compares it with a label by value."""
+
+import logging
+import os
+import pickle
+import re
+import threading
+from decimal import Decimal
+from functools import cache
+from typing import Any
+
+from slimerl.data.labels import label_text
+from slimerl.rewards import worker
+
+SYMBOLIC = "slimerl.rewards.symbolic"
+SECONDS = 5.0  # for one comparison outside the reward pool
+NUMBER = re.compile(r"[-+]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+
+
+def math_reward(response: str, label: Any) -> float:
+    """1.0 if the response's final answer has the label's value, or that of any in a list; else 0.0.
+
+    The final answer is the last \\boxed{} or, where there is none, what math-verify finds in the text.
+    In a reward worker, --reward-timeout bounds the call. Anywhere else, on any thread, a comparison
+    that takes over 5 seconds is logged and scores 0.0.
+    """
+    if isinstance(label, list | tuple):
+        return max((math_reward(response, each) for each in label), default=0.0)
+    if label is None or isinstance(label, dict):
+        raise ValueError(f"a maths label is a number, a string or a list of them, but this is {label!r:.60}")
+    text = label_text(label)
+    expected = (last_boxed(text) or text.rpartition("####")[2]).strip()  # a label may be a whole solution
+    boxed = BOX.search(response) is not None
+    answer = ((last_boxed(response) or "") if boxed else response).strip()
+    if not answer or not expected:
+        return 0.0
+    given, wanted = _number(answer), _number(expected)
+    if given is not None and wanted is not None:
+        return float(given == wanted)
+    if answer == expected:
+        return 1.0
+    answer, expected = (
+        answer if given is None else f"{given:f}",
+        expected if wanted is None else f"{wanted:f}",
+    )
+    return float(_equivalent(answer, expected, boxed))
+
+
+def last_boxed(text: str) -> str | None:
+    """What the last \\boxed{} holds. None if there is none, or if it is never closed."""
+    start = max((box.end() for box in BOX.finditer(text)), default=None)
+    if start is None:
+        return None
+    if not text.startswith("{", start):  # \boxed 5
+        return re.split(r"[\s$]", text[start:], maxsplit=1)[0] or None
+    depth = 0
+    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start + 1 : brace.start()]
+    return None
+
+
+def _number(text: str) -> Decimal | None:
+    return Decimal(text.replace(",", "")) if NUMBER.fullmatch(text) else None
+
+
+def _equivalent(answer: str, expected: str, boxed: bool) -> bool:
+    if worker.serving:
+        from slimerl.rewards.symbolic import equivalent  # slow to import
+
+        return equivalent(answer, expected, boxed)
+    # math-verify's own time limit is a signal, which only a main thread can have. A process can be killed.
+    helper, lock = _helper(os.getpid())
+    with lock:
+        try:
+            return helper.call(f"{SYMBOLIC}:equivalent", pickle.dumps((answer, expected, boxed)), SECONDS)[0]
+        except worker.Late:
+            logging.getLogger("slimerl").warning("math_reward gave up on %.80r and scored it 0", answer)
+            return False
+
+
+@cache
+def _helper(pid: int) -> tuple[worker.Worker, threading.Lock]:
+    """By process id, so that a forked child does not share its parent's."""
+    return worker.Worker(), threading.Lock()
