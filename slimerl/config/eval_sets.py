@@ -79,7 +79,7 @@ class _Entry(Options):
     custom_rm_path: str | None = None
     custom_generate_function_path: str | None = None
     reward_key: str | None = None
-    metadata_overrides: JsonObject = {}
+    metadata_overrides: JsonObject | None = None
     max_context_len: Positive | None = None
     max_prompt_len: Positive | None = None
     input_key: str | None = None
@@ -186,6 +186,6 @@ def _resolve(config: Config, entry: _Entry) -> EvalSet:
         rm_type=entry.rm_type,
         custom_rm_path=entry.custom_rm_path,
         custom_generate_function_path=entry.custom_generate_function_path,
-        metadata_overrides=entry.metadata_overrides,
+        metadata_overrides=entry.metadata_overrides or {},
         reward_key=entry.reward_key or config.reward.reward_key,
     )

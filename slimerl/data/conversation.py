@@ -27,7 +27,7 @@ def supervised_tokens(
     header = ""
     if turns and turns[0]:
         opened = render(messages[: turns[0]], opened=True)
-        header = opened[len(commonprefix([opened, render(messages[: turns[0]])])) :]
+        header = opened[_agreement(opened, render(messages[: turns[0]])) :]
 
     added = list(tokenizer.get_added_vocab())
     trained, end = bytearray(len(text)), 0
@@ -48,7 +48,7 @@ def _span(text: str, marked: str, header: str, added: list[str], floor: int) -> 
     before, found, after = marked.partition(MARKER)
     closer = max((token for token in added if after.lstrip().startswith(token)), key=len, default="")
     rest = after.lstrip().removeprefix(closer) if closer else after
-    start, end = len(commonprefix([before, text])), len(text) - len(rest)
+    start, end = _agreement(before, text), len(text) - len(rest)
     if not found or not text.endswith(rest) or not floor <= start <= end:
         raise ValueError("the chat template does not keep an assistant turn in one place, so it has no mask")
     # What a template adds after the generation prompt, such as <think>, is the model's to write.
@@ -56,3 +56,8 @@ def _span(text: str, marked: str, header: str, added: list[str], floor: int) -> 
     if header and (opening := before.rfind(header, floor)) >= 0:
         start = min(start, opening + len(header))
     return start, end
+
+
+def _agreement(one: str, other: str) -> int:
+    """How many characters the two start with in common."""
+    return len(commonprefix([one, other]))  # noqa: RUF071

@@ -53,7 +53,8 @@ def _message(key: str, message: Any) -> dict[str, Any]:
     if isinstance(content, str):
         return message
     if content is None and message.get("tool_calls"):
-        return message | {"content": ""}
+        others = {name: value for name, value in message.items() if name != "content"}
+        return {"role": message["role"], "content": ""} | others  # in one order, be it null or absent
     if isinstance(content, list) and all(
         isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
     ):

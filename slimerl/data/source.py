@@ -15,7 +15,7 @@ COUNTERS = ("sample_offset", "epoch_id", "sample_group_index", "sample_index")
 
 
 class PromptSource:
-    """slime's data-source contract. `pick(buffer, n)` removes up to n groups from the buffer and returns them."""
+    """slime's data-source contract. `pick(buffer, n)` takes up to n groups out of the buffer."""
 
     def __init__(
         self,

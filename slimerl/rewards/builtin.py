@@ -14,6 +14,8 @@ from slimerl.rewards.maths import last_boxed, math_reward
 
 type Reward = float | dict[str, Any]
 
+END_OF_TURN = re.compile(r"(<\|\w+\|>|</s>|<eos>)\s*$")  # responses keep their special tokens by default
+
 
 class Grader(NamedTuple):
     find: Callable[[str], str]  # the boxed_ prefix replaces this step
@@ -36,7 +38,7 @@ def _box_after_thinking(response: str) -> str:
 
 def _answer_line(response: str) -> str:
     lines = re.findall(r"(?i)answer\**\s*:[\s*]*([^\n]+)", response[-300:])
-    line = re.sub(r"<\|[^|<>]+\|>|</s>|<eos>", "", lines[-1]) if lines else ""  # the end-of-turn token
+    line = lines[-1] if lines else ""
     return _box(last_boxed(line) or line.strip().rstrip(".").strip("*$ "))
 
 
@@ -88,6 +90,6 @@ def check_rm_type(name: str) -> None:
 def grade(name: str, response: str, label: Any, metadata: dict[str, Any]) -> Reward:
     grader = GRADERS[name.removeprefix("boxed_")]
     if not name.startswith("boxed_"):
-        return grader.grade(grader.find(response), label, metadata)
+        return grader.grade(grader.find(END_OF_TURN.sub("", response)), label, metadata)
     answer = last_boxed(response) or ""
     return grader.grade(_box(answer) if grader.symbolic else answer, label, metadata)

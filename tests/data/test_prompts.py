@@ -1,0 +1,113 @@
+from unittest.mock import Mock
+
+import pytest
+
+from slimerl.data.prompts import overlap
+from slimerl.data.sample import Status
+from slimerl.data.tokenizer import encode_prompt, load_tokenizer
+from slimerl.errors import UsageError
+from tests import tiny
+
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def tool(name, parameter):
+    return {"name": name, "parameters": {"properties": {parameter: {"type": "string"}}}}
+
+
+@pytest.mark.parametrize("opening", ["{{ bos_token }}", "", "Chat: "])
+def test_a_templated_prompt_has_the_templates_ids(write, load, opening):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = tiny.TEMPLATE.replace("{{ bos_token }}", opening)
+    expected = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    parts = [{"role": "user", "content": [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]}]
+    path = write([{"input": "hi"}, {"input": HELLO}, {"input": parts}])
+    prompts = load(path, tokenizer=tokenizer, apply_chat_template=True)
+    assert [prompts.sample(row).tokens for row in range(3)] == [expected] * 3
+    assert expected.count(tokenizer.bos_token_id) == ("bos" in opening)
+
+
+def test_one_bos(tokenizer):
+    for text, expected in [
+        ("hi", "<bos>hi"),
+        ("<bos>hi", "<bos>hi"),
+        ("<user>hi", "<user>hi"),
+        ("", "<bos>"),
+    ]:
+        assert tokenizer.decode(encode_prompt(tokenizer, text)) == expected
+    bare = tiny.tokenizer()
+    bare.backend_tokenizer.post_processor = None
+    assert bare.decode(encode_prompt(bare, "hi")) == "hi"
+
+
+def test_only_messages_are_rendered_without_the_flag(write, load):
+    prompts = load(write([{"input": "hi"}, {"input": HELLO}]))
+    assert [prompts.sample(row).prompt for row in (0, 1)] == ["hi", "<bos><user>hi<eos><assistant>"]
+
+
+def test_template_arguments_and_failures(write, load):
+    tokenizer, path = tiny.tokenizer(), write([{"input": "a"}, {"input": HELLO}])
+    tokenizer.chat_template = "{{ mood if mood else raise_exception('no mood') }}"
+    assert load(path, tokenizer=tokenizer, apply_chat_template_kwargs={"mood": "ok"}).sample(1).prompt == "ok"
+    with pytest.raises(UsageError, match=r"line 2: the chat template cannot render 'input': no mood"):
+        load(path, tokenizer=tokenizer)
+    tokenizer.chat_template = None
+    with pytest.raises(UsageError, match="the tokenizer has none"):
+        load(path, tokenizer=tokenizer)
+
+
+def test_parquet_with_messages_and_tools_equals_its_jsonl_twin(write, load):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ tools | tojson }}{{ messages | tojson }}"
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "add", "arguments": {"x": "1"}}]}
+    rows = [
+        {
+            "input": [*HELLO, call, {"role": "tool", "content": "2"}],
+            "tools": [tool("add", "x"), tool("say", "y")],
+        },
+        {"input": HELLO, "tools": [tool("look", "z")]},
+        {"input": HELLO},
+    ]
+    lines, table = (load(write(rows, name), tokenizer=tokenizer) for name in ("a.jsonl", "a.parquet"))
+    assert [lines.sample(row) for row in range(3)] == [table.sample(row) for row in range(3)]
+    assert table.sample(1).metadata == {"tools": [tool("look", "z")]}
+    assert '"look"' in table.sample(1).prompt
+
+
+def test_a_long_prompt_is_counted_once(write, load):
+    prompts = load(write([{"input": "abc"}, {"input": "abcd"}]), limit=4)
+    assert len(prompts.sample(0).tokens) == 4
+    assert (prompts.sample(1), prompts.sample(1), prompts.dropped, len(prompts)) == (None, None, 1, 2)
+
+
+def test_the_start_does_not_tokenize_the_file(write, load, tokenizer):
+    spy = Mock(wraps=tokenizer, bos_token_id=None)
+    prompts = load(write([{"input": str(i)} for i in range(5000)]), tokenizer=spy)
+    assert (overlap(prompts, prompts), spy.encode.call_count) == (5000, 1)
+
+
+def test_overlap(write, load):
+    train = load(write([{"input": "hi"}, {"input": "a"}, {"input": "a"}], "train.parquet"))
+    rows = [{"q": [{"role": "system", "content": "s"}, *HELLO]}, {"q": "a\n"}, {"q": "a"}, {"q": "b"}]
+    assert overlap(train, load(write(rows), input_key="q")) == 3
+
+
+def test_supervised_rows(write, load, tokenizer):
+    answered = [*HELLO, {"role": "assistant", "content": "42"}]
+    path = write([{"input": "hi", "y": 42}, {"input": HELLO, "y": "42"}, {"input": answered, "y": "other"}])
+    prompts = load(path, supervised=True, label_key="y")
+    for sample in map(prompts.sample, range(3)):
+        assert tokenizer.decode(sample.tokens) == "<bos><user>hi<eos><assistant>42<eos>"
+        assert (sample.response, sample.response_length, sample.loss_mask) == ("42<eos>", 3, [1, 1, 1])
+        assert (sample.status, sample.reward) == (Status.COMPLETED, 0)
+    assert load(path, supervised=True, label_key="y", limit=8).sample(0) is None
+    with pytest.raises(UsageError, match="line 1: 'input' has no assistant turn"):
+        load(path, supervised=True)
+
+
+def test_load_tokenizer(tmp_path, tokenizer):
+    with pytest.raises(UsageError, match="has no tokenizer"):
+        load_tokenizer(str(tiny.config_only(tmp_path / "bare")))
+    tokenizer.save_pretrained(tmp_path)
+    assert load_tokenizer(str(tmp_path)) is load_tokenizer(str(tmp_path))
+    assert load_tokenizer(str(tmp_path)).encode("hi") == tokenizer.encode("hi")

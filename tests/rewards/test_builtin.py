@@ -1,0 +1,132 @@
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from slimerl.errors import UsageError
+from slimerl.rewards import math_reward, maths
+from slimerl.rewards.builtin import check_rm_type, grade
+
+SOLUTIONS = Path(__file__).parents[3] / "shared/data/gsm8k/model_solutions.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("answer", "label", "reward"),
+    [
+        ("42", 42, 1),
+        ("42", 42.0, 1),
+        ("42.0", "42", 1),
+        ("43", 42, 0),
+        ("0", "0.5", 0),
+        ("0", 0, 1),
+        (r"\frac{1}{2}", "0.5", 1),
+        (r"\dfrac12", 0.5, 1),
+        ("1000", "1,000", 1),
+        ("1", "1,000", 0),
+        (r"\$1{,}000", 1000, 1),
+        (r"1,000 \text{ dollars}", "1000", 1),
+        ("10^{-5}", 1e-5, 1),
+        ("0.0000002", 1e-7, 0),
+        ("9007199254740993", 9007199254740992, 0),
+        ("1+x", "$x + 1$", 1),
+        (r"\{2, 1\}", r"\{1,2\}", 1),
+        (r"2\sqrt{2}", r"So it is $\boxed{\sqrt{8}}$.", 1),
+        ("72", "48 + 24 = 72\n#### 72", 1),
+        ("2", ["1", 2], 1),
+        ("1, 2", "2", 0),
+        ("", "", 0),
+    ],
+)
+def test_labels_are_compared_by_value(answer, label, reward):
+    assert math_reward(f"Not \\boxed{{7}} but \\boxed{{{answer}}}, in 3 steps.", label) == reward
+
+
+def test_responses_without_a_whole_box():
+    assert math_reward("3 + 4 is 7, so the answer is 14.<|im_end|>", 14) == 1
+    assert math_reward(r"\boxed{14} or rather \boxed{14", 14) == 0
+    assert math_reward(r"$\boxed 5$", 5) == 1
+
+
+def test_code_is_never_run(tmp_path):
+    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
+    for text in (code, rf"\boxed{{{code}}}", rf"\boxed{{\{{\text{{{code}}}, 1\}}}}", f"${code}$"):
+        assert math_reward(text, "5") == math_reward(r"\boxed{5}", text) == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_agreement_with_gsm8k():
+    if not SOLUTIONS.exists():
+        pytest.skip("needs GSM8K's model solutions")
+    agreed = []
+    for row in map(json.loads, SOLUTIONS.read_text().splitlines()):
+        label = row["ground_truth"].rpartition("A: ")[2]
+        for each in (value for value in row.values() if isinstance(value, dict)):
+            response = re.sub(r"A: (.*)$", r"\\boxed{\1}", each["solution"])
+            agreed.append(math_reward(response, label) == each["is_correct"])
+    print(f"{sum(agreed)} of {len(agreed)} agree")
+    assert len(agreed) == 1200 and sum(agreed) / len(agreed) >= 0.998
+
+
+def test_any_thread_even_with_an_endless_answer(monkeypatch, caplog):
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(math_reward, [r"\boxed{2/4}"] * 2, [0.5, 2])) == [1, 0]
+        monkeypatch.setattr(maths, "SECONDS", 0.2)
+        assert threads.submit(math_reward, r"\boxed{9^{9^{9^9}}}", 1).result() == 0
+    assert "gave up" in caplog.text
+
+
+CHOICES = {"choices": ["red", "green", "7", "blue"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "response", "label", "reward"),
+    [
+        ("math", "It is 5.", 5, 1),
+        ("boxed_math", "It is 5.", 5, 0),
+        ("boxed_math", r"\boxed{5}", 5, 1),
+        ("deepscaler", r"\boxed{5}", 5, 0),
+        ("deepscaler", r"\boxed{5}</think>5", 5, 0),
+        ("deepscaler", r"hm</think>\boxed{5}", 5, 1),
+        ("deepscaler", r"###Response \boxed{5}", 5, 1),
+        ("dapo", "Answer: 4\n**Answer:** $5$.<|im_end|>", 5.0, {"score": 1, "acc": True, "pred": "5"}),
+        ("dapo", "5", "5", {"score": -1, "acc": False, "pred": "[INVALID]"}),
+        ("boxed_dapo", r"\boxed{6}", "5", {"score": -1, "acc": False, "pred": "6"}),
+        ("f1", "The Eiffel tower!", "eiffel tower", 1),
+        ("f1", "Paris<|im_end|>", "Paris", 1),
+        ("f1", "red fox", ["dog", "red hen"], 0.5),
+        ("f1", "yes it is", "yes", 0),
+        ("f1", "42", 42.0, 1),
+        ("f1", "42", "42.0", 1),
+        ("boxed_f1", r"I say \boxed{Paris}", "paris", 1),
+        ("gpqa", "Answer: A</think>The answer is (B), not C.", "B", 1),
+        ("gpqa", "The answer is a hard one. D", "A", 0),
+        ("gpqa", "B. A guess, I think", "b", 1),
+        ("gpqa", "Answer: B", 1, 1),
+        ("gpqa", "Answer: B", "1", 1),
+        ("gpqa", "Answer: C", 7, 1),
+        ("gpqa", "Green.", "B", 1),
+        ("gpqa", "no idea", "B", 0),
+        ("boxed_gpqa", r"A? \boxed{\text{D}}", "blue", 1),
+    ],
+)
+def test_rm_types(name, response, label, reward):
+    check_rm_type(name)
+    assert grade(name, response, label, CHOICES) == reward
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("maths", "did you mean math"), ("ifbench", "--custom-rm-path")]
+)
+def test_refused_rm_types(name, message):
+    with pytest.raises(UsageError, match=message):
+        check_rm_type(name)
+
+
+def test_the_import_is_light():
+    code = "import sys, slimerl.rewards.builtin; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "sympy", "numpy", "aiohttp"} & set(loaded)
