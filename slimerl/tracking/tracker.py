@@ -58,7 +58,7 @@ class Tracker:
     def keep_samples(
         self, rollout_id: int, groups: list[Group], tokenizer: Any, reward_key: str | None
     ) -> None:
-        """Keep the groups whose rewards differ most, of this rollout and of a few evenly spaced earlier ones."""
+        """Keep the groups whose rewards differ most. Earlier rollouts thin out to a few, evenly spaced."""
 
         def spread(group: Group) -> float:
             rewards = trajectory_rewards(group, reward_key) or [0.0]

@@ -1,0 +1,70 @@
+"""Reads back what the tracker wrote, also while the run goes on."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slimerl.errors import UsageError
+from slimerl.tracking.tracker import AXES
+
+type Series = dict[int, float]  # by step, ascending; NaN where the value was not finite
+
+
+@dataclass(frozen=True)
+class History:
+    metrics: dict[str, Series]
+    events: list[dict[str, Any]]
+    samples: list[dict[str, Any]]  # the kept rollouts, latest first
+    settings: dict[str, Any]
+
+
+def read_history(run_dir: Path) -> History:
+    if not (run_dir / "metrics.jsonl").is_file():
+        raise UsageError(f"{run_dir} has no metrics.jsonl: give the folder that --run-dir named")
+    samples = [_object(path.read_bytes(), str(path)) for path in run_dir.glob("samples/*.json")]
+    options, events = run_dir / "options.json", run_dir / "events.jsonl"
+    return History(
+        metrics=_series(run_dir / "metrics.jsonl"),
+        events=[record for _, record in _lines(events)] if events.exists() else [],
+        samples=sorted(samples, key=lambda kept: kept.get("rollout_id", 0), reverse=True),
+        settings=_object(options.read_bytes(), str(options)) if options.exists() else {},
+    )
+
+
+def _series(path: Path) -> dict[str, Series]:
+    """A resumed run repeats steps, and the last value counts."""
+    series: dict[str, Series] = defaultdict(dict)
+    for place, record in _lines(path):
+        steps = [record.pop(axis) for axis in AXES if axis in record]
+        if len(steps) != 1 or not isinstance(steps[0], int):
+            raise UsageError(f"{place} needs a whole number under one of {', '.join(AXES)}")
+        for name, value in record.items():
+            if isinstance(value, int | float | None):
+                series[name][steps[0]] = math.nan if value is None else value
+    return {name: dict(sorted(values.items())) for name, values in series.items()}
+
+
+def _lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            place = f"{path}, line {number}"
+            try:
+                if line.strip():
+                    yield place, _object(line, place)
+            except UsageError:
+                if line.endswith(b"\n"):  # or else it is still being written
+                    raise
+
+
+def _object(text: bytes, place: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{place} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{place} is not a JSON object")
+    return value

@@ -1,0 +1,84 @@
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from slimerl.config.options import TrackingOptions
+from slimerl.errors import UsageError
+from slimerl.tracking.report import write_report
+from slimerl.tracking.tracker import Tracker
+
+MARKUP = '</pre><script>alert(1)</script><img src="x.png">'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(path.read_text())
+        self.text = re.sub(r"\s+", " ", self.text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("src", "href"))]
+
+    def handle_data(self, data):
+        self.text += data + " "
+
+
+@pytest.fixture
+def tracker(tmp_path):
+    return Tracker(TrackingOptions(), tmp_path, "run1", {"hf_checkpoint": MARKUP})
+
+
+def test_curves_take_the_last_value_of_a_step_and_survive_half_a_line(tracker, tmp_path):
+    for step, reward in [*((step, 0.25) for step in range(70)), (69, 0.75), (30, float("nan"))]:
+        tracker.log({"rollout/step": step, "rollout/raw_reward": reward})
+    tracker.log({"eval/step": 0, "eval/a": 0.5, "eval/a-pass@2": 0.6, "eval/a/invalid_rewards": 0})
+    tracker.log({"train/step": 0, "train/grad_norm": float("inf")})
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"rollout/step": 70, "rollout/raw_re')
+    page = Page(write_report(tmp_path))
+    assert page.tags.count("svg") == 3
+    for expected in ("70 rollouts", "Reward 0.25 → 0.75", "Evaluation: a 0.5 → 0.5", "pass@2"):
+        assert expected in page.text
+    assert all(link.startswith("#") for link in page.links)
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ({"perf/rollout_time": 5}, "Generating and scoring 10.0 s 5 s 50.0%"),
+        ({"perf/rollout_time": 9, "perf/train_wait_time": 5}, "Waiting for rollouts 10.0 s 5 s 50.0%"),
+    ],
+)
+def test_the_phases_add_up_to_the_steps(tracker, tmp_path, times, expected):
+    for step in range(2):
+        tracker.log({"rollout/step": step, "perf/step_time": 10, "perf/train_time": 4} | times)
+    assert f"{expected} Training 8.0 s 4 s 40.0% Other 2.0 s 1 s 10.0%" in Page(write_report(tmp_path)).text
+
+
+def test_what_a_model_or_a_user_wrote_stays_text(tracker, tmp_path, characters, make_sample):
+    sample = make_sample(MARKUP, "tool\x1b", "\ud800", prompt=MARKUP, label=MARKUP, reward=1)
+    tracker.keep_samples(0, [[sample]], characters, None)
+    tracker.event("engine_restart", MARKUP, 3)
+    output = write_report(tmp_path, tmp_path / "page.html")
+    page = Page(output)
+    assert not {"script", "img"} & set(page.tags)
+    assert page.text.count(MARKUP) == 6
+    assert "3 Engine restart" in page.text
+    assert r'<span class="masked">tool\x1b</span>' in output.read_text()
+
+
+@pytest.mark.parametrize("line", ["{oops", "[1]", '{"train/loss": 1}'])
+def test_a_damaged_line_is_named(tmp_path, line):
+    (tmp_path / "metrics.jsonl").write_text(f'{{"train/step": 0}}\n{line}\n')
+    with pytest.raises(UsageError, match=r"metrics\.jsonl, line 2"):
+        write_report(tmp_path)
+
+
+def test_wrong_paths_are_refused(tracker, tmp_path):
+    with pytest.raises(UsageError, match=r"has no metrics\.jsonl"):
+        write_report(tmp_path / "other")
+    with pytest.raises(UsageError, match="cannot write"):
+        write_report(tmp_path, tmp_path / "other" / "page.html")
