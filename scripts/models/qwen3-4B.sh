@@ -1,0 +1,17 @@
+# No --rotary-base: the 2507 checkpoints differ from the first ones in it.
+MODEL_ARGS=(
+   --num-layers 36
+   --hidden-size 2560
+   --ffn-hidden-size 9728
+   --num-attention-heads 32
+   --group-query-attention
+   --num-query-groups 8
+   --kv-channels 128
+   --vocab-size 151936
+   --swiglu
+   --disable-bias-linear
+   --qk-layernorm
+   --normalization RMSNorm
+   --norm-epsilon 1e-06
+   --position-embedding-type rope
+)

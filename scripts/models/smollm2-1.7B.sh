@@ -1,0 +1,16 @@
+MODEL_ARGS=(
+   --num-layers 24
+   --hidden-size 2048
+   --ffn-hidden-size 8192
+   --num-attention-heads 32
+   --group-query-attention
+   --num-query-groups 32
+   --kv-channels 64
+   --vocab-size 49152
+   --swiglu
+   --disable-bias-linear
+   --normalization RMSNorm
+   --norm-epsilon 1e-05
+   --position-embedding-type rope
+   --rotary-base 130000
+)

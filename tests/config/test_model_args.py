@@ -1,0 +1,140 @@
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from slimerl.config.flags import parse
+from slimerl.config.hub import read_architecture
+from slimerl.config.model_args import check_model_args, model_args_script
+from slimerl.errors import UsageError
+from slimerl_megatron.models import describe
+from tests import tiny
+
+SCRIPTS = Path(__file__).parents[2] / "scripts" / "models"
+PARAMETERS = {  # as published, with tied embeddings counted once
+    "qwen2.5-0.5B": 494_032_768,
+    "qwen2.5-1.5B": 1_543_714_304,
+    "qwen2.5-3B": 3_085_938_688,
+    "qwen2.5-7B": 7_615_616_512,
+    "qwen2.5-14B": 14_770_033_664,
+    "qwen2.5-32B": 32_763_876_352,
+    "qwen2.5-72B": 72_706_203_648,
+    "qwen3-0.6B": 596_049_920,
+    "qwen3-1.7B": 1_720_574_976,
+    "qwen3-4B": 4_022_468_096,
+    "qwen3-8B": 8_190_735_360,
+    "qwen3-14B": 14_768_307_200,
+    "qwen3-32B": 32_762_123_264,
+    "qwen3-30B-A3B": 30_532_122_624,
+    "qwen3-235B-A22B": 235_093_634_560,
+    "llama3.1-8B-Instruct": 8_030_261_248,
+    "llama3.1-70B-Instruct": 70_553_706_496,
+    "llama3.1-405B-Instruct": 405_853_388_800,
+    "llama3.2-1B-Instruct": 1_235_814_400,
+    "llama3.2-3B-Instruct": 3_212_749_824,
+    "llama3.3-70B-Instruct": 70_553_706_496,
+    "smollm2-135M": 134_515_008,
+    "smollm2-360M": 361_821_120,
+    "smollm2-1.7B": 1_711_376_384,
+}
+SMOLLM2 = {  # from the Instruct checkpoints' config.json
+    "135M": {
+        "num_hidden_layers": 30,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+    },
+    "360M": {
+        "num_hidden_layers": 32,
+        "hidden_size": 960,
+        "intermediate_size": 2560,
+        "num_attention_heads": 15,
+    },
+}
+
+
+def model_flags(text):
+    words = [word for word in shlex.split(text, comments=True) if word not in ("MODEL_ARGS=(", ")")]
+    return parse(["--hf-checkpoint", "m", *words]).model_flags
+
+
+@pytest.fixture
+def moe(tmp_path):
+    return read_architecture(tiny.config_only(tmp_path, "qwen3_moe", num_hidden_layers=3))
+
+
+@pytest.mark.parametrize("name", sorted({*PARAMETERS, *(path.stem for path in SCRIPTS.iterdir())}))
+def test_a_script_gives_the_published_parameter_count(name):
+    flags = model_flags((SCRIPTS / f"{name}.sh").read_text())
+    size = {key: int(words[0]) for key, words in flags.items() if words and words[0].isdigit()}
+    hidden, head = size["hidden-size"], size["kv-channels"]
+    queries, keys = head * size["num-attention-heads"], head * size["num-query-groups"]
+    layer = 2 * hidden * (queries + keys) + 2 * hidden
+    layer += (queries + 2 * keys) * ("add-qkv-bias" in flags) + 2 * head * ("qk-layernorm" in flags)
+    if "num-experts" in flags:
+        layer += size["num-experts"] * hidden * (3 * size["moe-ffn-hidden-size"] + 1)
+    else:
+        layer += 3 * hidden * size["ffn-hidden-size"]
+    embeddings = size["vocab-size"] * hidden * (1 + ("untie-embeddings-and-output-weights" in flags))
+    assert size["num-layers"] * layer + embeddings + hidden == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("size", SMOLLM2)
+def test_smollm2_scripts_are_what_their_config_gives(size):
+    shared = {"model_type": "llama", "vocab_size": 49152, "rms_norm_eps": 1e-5, "rope_theta": 100000}
+    shared |= {"max_position_embeddings": 8192, "tie_word_embeddings": True}
+    model = describe(shared | SMOLLM2[size] | {"num_key_value_heads": {"135M": 3, "360M": 5}[size]})
+    assert model_args_script(model) == (SCRIPTS / f"smollm2-{size}.sh").read_text()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_written_script_passes_its_own_check(tmp_path, family):
+    model = read_architecture(tiny.config_only(tmp_path, family))
+    flags = model_flags(model_args_script(model))
+    check_model_args(flags, model)
+    assert flags["num-query-groups"] == ("2",)
+    assert ("add-qkv-bias" in flags, "num-experts" in flags) == (family == "qwen2", family == "qwen3_moe")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("--num-layers 4", "--num-layers 4, but config.json has 3 (num_hidden_layers)"),
+        ("--vocab-size 128", f"--vocab-size 128, but config.json has {tiny.VOCAB} "),
+        ("--max-position-embeddings 4096", "4096, but config.json has 512 "),
+        ("--norm-epsilon 1e-5", "1e-5, but config.json has 1e-06 "),
+        ("--hidden-size wide", "wide, but config.json has 32 "),
+        ("--normalization LayerNorm", "LayerNorm, but config.json has RMSNorm "),
+        ("--add-qkv-bias", "--add-qkv-bias, but config.json does not have that"),
+        ("--moe-router-pre-softmax", "(norm_topk_prob)"),
+        ("--rope-scaling-factor 8", "8, but config.json has none"),
+        ("--swiglu yes", "takes no value"),
+        ("--num-layers", "takes a value"),
+        ("--num-layers 4 --num-experts 8", "--num-experts 8, but config.json has 4 "),
+    ],
+)
+def test_a_difference_shows_both_values(moe, given, message):
+    with pytest.raises(UsageError) as error:
+        check_model_args(model_flags(given), moe)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize("pattern", ["1", "[1,1,1]", "[1, 1, 1]", "([1]*3)", "[0]*0+[1]*2+[1]"])
+def test_layer_patterns_with_experts_everywhere(moe, pattern):
+    check_model_args({"moe-layer-freq": (pattern,)}, moe)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["2", "[1,1]", "[0]+[1]*2", "[1,0,1,1]", "[1]*10**9", "list((1,1,1))", ""]
+)
+def test_other_layer_patterns(moe, pattern):
+    with pytest.raises(UsageError, match="experts in all 3 layers"):
+        check_model_args({"moe-layer-freq": (pattern,)}, moe)
+
+
+def test_llama_3_scaling_in_both_spellings(moe):
+    model = replace(moe, rope_scaling={"rope_type": "llama3", "factor": 32.0})
+    check_model_args(
+        model_flags("--use-rope-scaling --rotary-scaling-factor 32.0 --rope-scaling-factor 32"), model
+    )
