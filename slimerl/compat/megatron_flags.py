@@ -24,11 +24,11 @@ TRAINING: dict[str, Rule] = {
         "the trainer chooses its own kernels"
     ),
     "recompute-activations": Renamed("recompute-granularity", "selective"),
-    "num-layers-per-virtual-pipeline-stage num-virtual-stages-per-pipeline-rank pipeline-model-parallel-layout": (
-        Refused(
-            "there are no virtual stages; for uneven ones use --decoder-first-pipeline-num-layers "
-            "and --decoder-last-pipeline-num-layers"
-        )
+    "num-layers-per-virtual-pipeline-stage num-virtual-stages-per-pipeline-rank": Refused(
+        "there are no virtual stages; use --pipeline-model-parallel-size alone"
+    ),
+    "pipeline-model-parallel-layout": Refused(
+        "for uneven stages, use --decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers"
     ),
     "seq-length": Unneeded("sequences have any length up to --rollout-max-context-len"),
     "make-vocab-size-divisible-by": Unneeded(

@@ -73,11 +73,12 @@ class Ours:
     """One of our options, of which some values are dropped."""
 
     built_in: dict[str, BuiltIn] = field(default_factory=dict)
-    default_from: str = ""  # the option that it would follow once dropped
+    default_from: str = ""  # the option that it follows once dropped, so it stays if that one does
 
     def apply(self, name: str, flags: Flags) -> Outcome:
         value = " ".join(flags[name])
-        if value not in self.built_in or flags.get(self.default_from, flags[name]) != flags[name]:
+        fallback = " ".join(flags.get(self.default_from, flags[name]))
+        if value not in self.built_in or fallback not in self.built_in:
             return {name: flags[name]}, None
         known = self.built_in[value]
         if known.needs:

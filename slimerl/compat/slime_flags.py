@@ -2,7 +2,13 @@
 
 from slimerl.compat.rules import BuiltIn, Ours, Refused, Renamed, Rule, Unneeded
 
-DEFAULT_ROLLOUT = {"slime.rollout.sglang_rollout.generate_rollout": BuiltIn("that rollout is built in")}
+ROLLOUTS = {
+    "slime.rollout.sglang_rollout.generate_rollout": BuiltIn("that rollout is built in"),
+    "slime.rollout.sft_rollout.generate_rollout": BuiltIn("SFT is built in", needs="loss-type sft_loss"),
+    "slime.rollout.fully_async_rollout.generate_rollout_fully_async": BuiltIn(
+        "train_async.py generates without pause, as far ahead as --max-weight-staleness allows"
+    ),
+}
 TEACHER = BuiltIn("--use-opd --opd-type sglang asks the teacher at --rm-url itself", needs="use-opd")
 
 CLUSTER: dict[str, Rule] = {
@@ -101,18 +107,8 @@ ALGORITHM: dict[str, Rule] = {
 }
 
 PLUGINS: dict[str, Rule] = {
-    "rollout-function-path": Ours(
-        DEFAULT_ROLLOUT
-        | {
-            "slime.rollout.sft_rollout.generate_rollout": BuiltIn(
-                "SFT is built in", needs="loss-type sft_loss"
-            ),
-            "slime.rollout.fully_async_rollout.generate_rollout_fully_async": BuiltIn(
-                "train_async.py generates without pause, as far ahead as --max-weight-staleness allows"
-            ),
-        }
-    ),
-    "eval-function-path": Ours(DEFAULT_ROLLOUT, default_from="rollout-function-path"),
+    "rollout-function-path": Ours(ROLLOUTS),
+    "eval-function-path": Ours(ROLLOUTS, default_from="rollout-function-path"),
     "data-source-path": Ours(
         {"slime.rollout.data_source.RolloutDataSourceWithBuffer": BuiltIn("that data source is built in")}
     ),

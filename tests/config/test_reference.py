@@ -1,0 +1,39 @@
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from slimerl.config.options import declared_options, flag
+from slimerl.config.reference import help_text, reference_page
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_generated_pages_are_current():
+    for path, text in runpy.run_path(str(ROOT / "scripts" / "generate_docs.py"))["pages"]().items():
+        assert path.read_text() == text, "run scripts/generate_docs.py"
+
+
+def test_every_option_is_listed_and_described():
+    text, page = help_text("train.py"), reference_page()
+    for _, name, field in declared_options():
+        assert field.description, name
+        assert re.search(rf"^  {flag(name)}( |$)", text, re.MULTILINE)
+        assert re.search(rf"^\| `{flag(name)}[ `]", page, re.MULTILINE)
+
+
+def test_help_shows_types_and_defaults():
+    text = help_text("slimerl train")
+    assert text.startswith("usage: slimerl train ")
+    for usage in ("--config FILE", "--colocate", "--device {cpu, cuda}", "--rollout-stop-token-ids INT ..."):
+        assert f"\n  {usage}\n" in text
+    assert re.search(r"--lr FLOAT\n.* Default: 1e-06\.\n", text)
+    assert re.search(r"--min-lr FLOAT\n.* Default: 0\.0\.\n", text)
+
+
+def test_help_imports_nothing_slow():
+    program = (
+        "import sys, slimerl.config.reference; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
