@@ -66,6 +66,14 @@ class Config(Options):
         values = self.model_dump(mode="json")
         return {name: values[section][name] for section, name, _ in declared_options()}
 
+    def changed(self) -> set[str]:
+        """The options that differ from their defaults."""
+        return {
+            name
+            for section, name, field in declared_options()
+            if getattr(getattr(self, section), name) != field.default
+        }
+
     def given(self, name: str) -> bool:
         return any(name in getattr(self, section).model_fields_set for section in SECTIONS)
 

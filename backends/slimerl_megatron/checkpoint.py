@@ -1,0 +1,202 @@
+"""Reads and writes Megatron's distributed checkpoint (torch_dist).
+
+Each rank writes the boxes of the whole tensors that its optimizer owns, and reads the boxes that it needs.
+So nothing is gathered, and any layout reads what any other wrote.
+"""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from torch import Size, Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from slimerl.data.checkpoints import sync_files
+from slimerl.errors import UsageError
+from slimerl_megatron.optimizer import Learner
+from slimerl_megatron.shards import VALUE_HEAD, Shard
+
+COMMON = "common.pt"
+STATE_KEYS = {"param": "param", "master_param": "param", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
+
+
+@dataclass(frozen=True)
+class Box:
+    key: str
+    shape: tuple[int, ...]  # of the whole tensor
+    offset: tuple[int, ...]
+    data: Tensor
+
+
+class Writer:
+    """Saves one model, again and again."""
+
+    def __init__(self, shards: list[Shard], learner: Learner | None, with_optimizer: bool) -> None:
+        self.shards = [shard for shard in shards if not shard.copy]
+        self.learner, self.with_optimizer = learner, with_optimizer and learner is not None
+        self._host: list[Tensor] = []
+
+    def prepare(self, folder: Path, group: Any, snapshot: bool) -> Callable[[], None]:
+        """Returns the function that writes. After a snapshot, it may run while training goes on."""
+        if self.learner:
+            boxes = list(_owned_boxes(self.shards, self.learner, weights=True, state=self.with_optimizer))
+        else:
+            boxes = [box for shard in self.shards for box in _boxes(shard, "", shard.parameter.data.view(-1), 0)]
+        boxes = list({(box.key, box.offset): box for box in boxes}.values())
+        if snapshot:
+            self._host = self._host or [torch.empty_like(box.data, device="cpu") for box in boxes]
+            boxes = [replace(box, data=host.copy_(box.data)) for box, host in zip(boxes, self._host, strict=True)]
+        common = {"checkpoint_version": 3.0}
+        if self.learner and self.with_optimizer:
+            common["adam_steps"] = self.learner.steps_taken
+        return functools.partial(_write, boxes, common, folder, group)
+
+
+def _write(boxes: list[Box], common: dict[str, Any], folder: Path, group: Any) -> None:
+    try:
+        dcp.save({}, storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), planner=_SavePlanner(boxes), process_group=group)
+    except dcp.CheckpointException as error:  # a BaseException, which nothing above expects
+        raise OSError(f"cannot write {folder}: {next(iter(error.failures.values()))[0]}") from None
+    sync_files(folder.glob(f"__{dist.get_rank()}_*.distcp"))
+    if dist.get_rank() == 0:
+        torch.save(common, folder / COMMON)
+        save_config(CheckpointingConfig("torch_dist"), folder)
+
+
+def load_weights(shards: list[Shard], folder: Path) -> None:
+    stored = _read_metadata(folder)
+    boxes = [
+        box
+        for shard in shards
+        for box in _boxes(shard, "", shard.parameter.data.view(-1), 0, stored)
+        if box.key in stored or shard.weight is not VALUE_HEAD  # a critic may start from a policy
+    ]
+    _read(boxes, folder, stored)
+
+
+def load_optimizer(shards: list[Shard], learner: Learner, folder: Path) -> None:
+    common = torch.load(folder / COMMON, weights_only=True)
+    if "adam_steps" in common:
+        _read(list(_owned_boxes(shards, learner, weights=False, state=True)), folder, _read_metadata(folder))
+        learner.set_steps_taken(common["adam_steps"])
+
+
+def _owned_boxes(shards: list[Shard], learner: Learner, weights: bool, state: bool) -> Iterator[Box]:
+    by_parameter = defaultdict(list)
+    for shard in shards:
+        by_parameter[shard.parameter].append(shard)
+    for parameter, start, tensors in learner.owned():
+        flat = [(f"optimizer.state.{STATE_KEYS[name]}.", tensor.data) for name, tensor in tensors.items() if state]
+        if weights:
+            flat.append(("", parameter.data.view(-1)[start : start + len(tensors["param"])]))
+        for shard, (prefix, tensor) in itertools.product(by_parameter[parameter], flat):
+            yield from _boxes(shard, prefix, tensor, start)
+
+
+def _boxes(shard: Shard, prefix: str, flat: Tensor, start: int, stored: Any = None) -> Iterator[Box]:
+    """The boxes that `flat` fills, which stands for the parameter's elements from `start` on."""
+    key, outer_shape, outer_offset = _place(shard, stored)
+    for piece in shard.megatron():
+        origin = piece.data.storage_offset() - shard.parameter.storage_offset() - start
+        at, stop = max(origin, 0), min(origin + piece.data.numel(), len(flat))
+        width = piece.data.shape[1] if piece.data.ndim == 2 else 1
+        while at < stop:  # at most: the rest of a row, whole rows, the start of a row
+            row, column = divmod(at - origin, width)
+            rows = (stop - at) // width if column == 0 else 0
+            size = (rows, width) if rows else (1, min(width - column, stop - at))
+            offset = tuple(side.start + i for side, i in zip(piece.box, (row, column), strict=False))
+            data = flat[at : at + size[0] * size[1]].view(*[1] * len(outer_shape), *size[: piece.data.ndim])
+            yield Box(prefix + key, outer_shape + piece.shape, outer_offset + offset, data)
+            at += data.numel()
+
+
+def _place(shard: Shard, stored: Any) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    """The key, and the sizes of and our place on its layer and expert axes."""
+    name = shard.weight.megatron.replace("mlp.experts.", "mlp.experts.experts.")
+    shape, offset = ((), ()) if shard.expert is None else ((shard.model.experts,), (shard.expert,))
+    if shard.layer is None:
+        return name, shape, offset
+    # Megatron's keys depend on its layer spec, and have no layer axis if layers may differ.
+    names = (name, name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"))
+    places = [(n.replace("{layer}.", ""), (shard.model.layers, *shape), (shard.layer, *offset)) for n in names]
+    places += [(n.format(layer=shard.layer), shape, offset) for n in names]
+    return next((place for place in places if stored and place[0] in stored), places[0])
+
+
+def _read_metadata(folder: Path) -> dict[str, Any]:
+    try:
+        return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    except Exception as error:
+        raise UsageError(f"the checkpoint {folder} is damaged: its .metadata cannot be read: {error!r}") from None
+
+
+def _read(boxes: list[Box], folder: Path, stored: dict[str, Any]) -> None:
+    for box in boxes:
+        if box.key not in stored:
+            raise UsageError(f"the checkpoint {folder} has no tensor {box.key}")
+        size = tuple(stored[box.key].size)
+        padded = box.key.endswith(("word_embeddings.weight", "output_layer.weight")) and size[0] > box.shape[0]
+        if size[padded:] != box.shape[padded:]:
+            raise UsageError(f"{box.key} in {folder} is {size}; config.json says {box.shape}")
+    try:
+        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(boxes, stored), no_dist=True)
+    except dcp.CheckpointException as error:
+        raise UsageError(f"the checkpoint {folder} is damaged: {next(iter(error.failures.values()))[0]}") from None
+
+
+def _chunk(box: Box) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(Size(box.offset), box.data.shape)
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, boxes: list[Box]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self.boxes = {(box.key, box.offset): box for box in boxes}
+
+    def create_local_plan(self) -> SavePlan:
+        items = [
+            WriteItem(
+                MetadataIndex(box.key, Size(box.offset)),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(_chunk(box), TensorProperties(box.data.dtype), Size(box.shape)),
+            )
+            for box in self.boxes.values()
+        ]
+        return SavePlan(items)
+
+    def resolve_data(self, item: WriteItem) -> Tensor:
+        # A view would drag its whole storage into the file.
+        return self.boxes[item.index.fqn, tuple(item.index.offset or ())].data.to("cpu", copy=True)
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, boxes: list[Box], stored: dict[str, Any]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self.boxes, self.stored = boxes, stored
+
+    def create_local_plan(self) -> LoadPlan:
+        by_key = defaultdict(list)
+        for box in self.boxes:
+            by_key[box.key].append(box)
+        self.by_key = by_key
+        return LoadPlan(
+            [
+                item
+                for key, boxes in by_key.items()
+                for item in create_read_items_for_chunk_list(key, self.stored[key], list(map(_chunk, boxes)))
+            ]
+        )
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        assert index.index is not None
+        return self.by_key[index.fqn][index.index].data

@@ -1,0 +1,127 @@
+"""Builds Megatron's GPTModel for an architecture, with our modules in its layer spec."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.attention import SelfAttentionSubmodules
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+
+from slimerl.config.architecture import Architecture
+from slimerl.config.options import Config
+from slimerl.config.options.training import ParallelOptions
+from slimerl_megatron.attention import TreeAttention
+from slimerl_megatron.experts import GroupedExperts, replay_routes
+from slimerl_megatron.layers import NormColumnLinear, RMSNorm, RowLinear, SwigluMLP
+
+
+def build_model(
+    model: Architecture, config: Config, parallel: ParallelOptions, dtype: torch.dtype, critic: bool = False
+) -> GPTModel:
+    """The weights are left for the caller to load."""
+    settings = transformer_config(model, config, parallel, dtype)
+    layer = ModuleSpec(TransformerLayer, submodules=_layer(model, settings))
+    tensor = parallel.tensor_model_parallel_size
+    network = GPTModel(
+        settings,
+        TransformerBlockSubmodules([layer] * get_num_layers_to_build(settings), layer_norm=RMSNorm),
+        vocab_size=-(-model.vocab // tensor) * tensor,
+        max_sequence_length=model.max_positions,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=model.tied and not critic,
+        position_embedding_type="none",  # TreeAttention rotates
+    )
+    if critic and network.post_process:
+        network.output_layer = torch.nn.Module()
+        zeros = torch.zeros(model.hidden, dtype=dtype, device=torch.cuda.current_device())
+        network.output_layer.value_weight = torch.nn.Parameter(zeros)
+    if settings.moe_enable_routing_replay:
+        for each in network.decoder.layers:
+            replay_routes(each)
+    return network
+
+
+def transformer_config(
+    model: Architecture, config: Config, parallel: ParallelOptions, dtype: torch.dtype
+) -> TransformerConfig:
+    engine = config.model.transformer_impl == "transformer_engine"
+    more: dict[str, Any] = {}
+    if parallel.recompute_granularity == "full":
+        more |= parallel.model_dump(include={"recompute_granularity", "recompute_method", "recompute_num_layers"})
+    if model.experts:
+        more |= {
+            "num_moe_experts": model.experts,
+            "moe_router_topk": model.experts_per_token,
+            "moe_ffn_hidden_size": model.expert_ffn,
+            "moe_router_pre_softmax": not model.normalize_top_k,
+            "moe_router_load_balancing_type": "none",
+            "moe_router_dtype": "fp32",
+            "moe_enable_routing_replay": config.algorithm.use_routing_replay
+            or config.algorithm.use_rollout_routing_replay,
+        }
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        ffn_hidden_size=model.ffn,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_eps,
+        qk_layernorm=model.qk_norm,
+        add_bias_linear=False,
+        add_qkv_bias=model.qkv_bias,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        hidden_dropout=config.model.hidden_dropout,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        perform_initialization=False,
+        transformer_impl=config.model.transformer_impl,
+        gradient_accumulation_fusion=False,
+        bias_activation_fusion=engine,
+        tensor_model_parallel_size=parallel.tensor_model_parallel_size,
+        sequence_parallel=parallel.sequence_parallel,
+        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
+        num_layers_in_first_pipeline_stage=parallel.decoder_first_pipeline_num_layers,
+        num_layers_in_last_pipeline_stage=parallel.decoder_last_pipeline_num_layers,
+        context_parallel_size=parallel.context_parallel_size,
+        expert_model_parallel_size=parallel.expert_model_parallel_size,
+        expert_tensor_parallel_size=parallel.expert_tensor_parallel_size,
+        moe_token_dispatcher_type="alltoall",
+        variable_seq_lengths=True,
+        # The loss weights are already final, so gradients are summed over all ranks and never rescaled.
+        calculate_per_token_loss=True,
+        finalize_model_grads_func=lambda chunks, tokens, **kwargs: finalize_model_grads(chunks, None, **kwargs),
+        **more,
+    )
+
+
+def _layer(model: Architecture, settings: TransformerConfig) -> TransformerLayerSubmodules:
+    column, row, dense = NormColumnLinear, RowLinear, SwigluMLP
+    if settings.transformer_impl == "transformer_engine":
+        from megatron.core.extensions import transformer_engine as te
+
+        column, row, dense = te.TELayerNormColumnParallelLinear, te.TERowParallelLinear, MLP  # type: ignore[misc]
+    head_norm = RMSNorm if model.qk_norm else None
+    attention = SelfAttentionSubmodules(column, IdentityOp, row, q_layernorm=head_norm, k_layernorm=head_norm)
+    return TransformerLayerSubmodules(
+        self_attention=ModuleSpec(TreeAttention, submodules=attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=RMSNorm if model.experts else IdentityOp,
+        mlp=partial(MoELayer, submodules=MoESubmodules(GroupedExperts))
+        if model.experts
+        else partial(dense.as_mlp_submodule, submodules=MLPSubmodules(column, row)),
+        mlp_bda=get_bias_dropout_add,
+    )

@@ -1,0 +1,85 @@
+"""One micro-batch as tensors on this rank."""
+
+from dataclasses import fields
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from slimerl.algorithms.losses import LossInputs
+from slimerl.batching.sequence import MicroBatch
+from slimerl.batching.tree import build_tree
+from slimerl.config.architecture import Architecture
+from slimerl.config.plan import TrainerPlan
+from slimerl_megatron.attention import FLEX_BLOCK, Deal, TreeParams, attention_over
+from slimerl_megatron.device import upload
+from slimerl_megatron.rope import Rope
+
+
+class Packed:
+    def __init__(
+        self, sequences: MicroBatch, model: Architecture, plan: TrainerPlan, rope: Rope, device: torch.device
+    ) -> None:
+        self.sequences, self.device, self.parallel = sequences, device, plan.parallel
+        block = FLEX_BLOCK if device.type == "cuda" else plan.parallel.tensor_model_parallel_size
+        ranks = plan.parallel.context_parallel_size
+        self.deal = deal = Deal(block, ranks, parallel_state.get_context_parallel_rank())
+        inputs = [sequence.inputs(plan.packing.whole_samples) for sequence in sequences]
+        # One block alone would be a special case for the compiler.
+        self.tree = tree = build_tree(inputs, plan.packing.share_prefixes, 2 * block * ranks, block * ranks)
+        self.tokens = upload(deal.mine(tree.tokens), device)[None]
+        self.params = TreeParams(
+            attend=attention_over(tree, deal, model.sliding_window, device),
+            deal=deal,
+            rope=rope(upload(deal.mine(tree.positions), device)),
+            routes={},
+        )
+        self.lengths = [len(sequence.targets) for sequence in sequences]
+        self.nodes = _join([path[s.targets - 1] for s, path in zip(sequences, tree.paths, strict=True)], np.int64)
+        self.all_labels = _join([sequence.tokens[sequence.targets] for sequence in sequences], np.int64)
+        mine = np.flatnonzero(self.nodes // block % ranks == deal.rank)
+        self.mine = upload(mine, device)  # which loss tokens this CP rank predicts
+        self.rows = upload(self.nodes[mine] // (block * ranks) * block + self.nodes[mine] % block, device)
+        self.labels = upload(self.all_labels[mine], device)
+
+    def loss_inputs(self) -> LossInputs:
+        columns = {
+            "weights": np.repeat(np.array([s.weight for s in self.sequences], np.float32), self.lengths),
+            "sequence": np.repeat(np.arange(len(self.sequences)), self.lengths),
+        }
+        for name in (each.name for each in fields(LossInputs)):
+            if name not in columns and all(name in sequence.columns for sequence in self.sequences):
+                columns[name] = _join([sequence.columns[name] for sequence in self.sequences], np.float32)
+        return LossInputs(**{name: upload(column, self.device) for name, column in columns.items()})
+
+    def of_all_ranks(self, local: Tensor) -> Tensor:
+        """From a value for each of this rank's loss tokens to one for each of the micro-batch's."""
+        if self.deal.ranks == 1:
+            return local
+        whole = local.new_zeros(len(self.nodes)).index_copy(0, self.mine, local)
+        others = whole.detach().clone()
+        dist.all_reduce(others, group=parallel_state.get_context_parallel_group())
+        return others + (whole - whole.detach())  # the gradient reaches only what this rank computed
+
+    def engine_routes(self, model: Architecture) -> dict[int, Tensor]:
+        routes = np.tile(np.arange(model.experts_per_token), (len(self.tree.tokens), model.layers, 1))
+        for sequence, path in zip(self.sequences, self.tree.paths, strict=True):
+            if sequence.routes is not None:
+                routes[path[: len(sequence.routes)]] = sequence.routes[: len(path)]
+        local = self.deal.mine(routes)
+        if self.parallel.sequence_parallel:
+            group = parallel_state.get_tensor_model_parallel_group()
+            local = np.split(local, group.size())[group.rank()]
+        return dict(enumerate(upload(np.ascontiguousarray(local.transpose(1, 0, 2)), self.device)))
+
+    def counts(self) -> dict[str, int]:
+        """Of the work really done, without padding."""
+        used = max((int(path[-1]) + 1 for path in self.tree.paths if len(path)), default=0)
+        attended = int(self.tree.positions[:used].sum()) + used
+        return {"tokens": used, "attended": attended, "loss_tokens": len(self.nodes)}
+
+
+def _join(arrays: list[np.ndarray], dtype: type) -> np.ndarray:
+    return np.concatenate([np.empty(0, dtype), *arrays]).astype(dtype)

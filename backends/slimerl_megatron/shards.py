@@ -1,0 +1,94 @@
+"""Where each of this rank's parameters lies in the whole model, by the family's table."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core import parallel_state
+from torch import Tensor
+
+from slimerl.config.architecture import Architecture
+from slimerl_megatron.models import FAMILIES
+from slimerl_megatron.models.family import Cut, Weight
+
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+VALUE_HEAD = Weight("output_layer.value_weight", Cut.WHOLE, ())
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a parameter, and the box that it fills in a whole tensor."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    box: tuple[slice, ...]
+    data: Tensor  # a view, with as many elements as the box
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What this rank holds of one weight of one layer, or of one expert."""
+
+    weight: Weight
+    parameter: Tensor
+    data: Tensor  # the parameter, or one expert of it
+    layer: int | None
+    expert: int | None
+    rank: int  # among those that split it
+    ranks: int
+    copy: bool  # of what another TP or PP rank holds
+    model: Architecture
+
+    def hugging_face(self) -> Iterator[Piece]:
+        names = [name.format(layer=self.layer, expert=self.expert) for name in self.weight.hugging_face]
+        parts = list(self.data.chunk(len(names))) if names else []
+        if self.weight.cut is Cut.QKV:
+            model, size = self.model, self.model.head_dim
+            groups = self.data.unflatten(0, (model.kv_heads // self.ranks, -1))
+            parts = list(groups.split([model.heads // model.kv_heads * size, size, size], dim=1))
+        for name, part in zip(names, parts, strict=True):
+            yield self._piece(name, part, len(part) * part.shape[1] if self.weight.cut is Cut.QKV else len(part))
+
+    def megatron(self) -> Iterator[Piece]:
+        """Contiguous pieces, in the tensors of a Megatron checkpoint before its layer and expert axes."""
+        stacked = len(self.weight.hugging_face) if self.weight.cut is Cut.ROWS else 1
+        for i, part in enumerate(self.data.chunk(stacked)):
+            piece = self._piece(self.weight.megatron, part, len(part))
+            rows, (whole, *rest) = piece.box[0], piece.shape
+            box = (slice(rows.start + i * whole, rows.stop + i * whole), *piece.box[1:])
+            yield Piece(piece.name, (whole * stacked, *rest), box, piece.data)
+
+    def _piece(self, name: str, part: Tensor, rows: int) -> Piece:
+        shape = [rows, *self.data.shape[1:]]
+        box = [slice(0, size) for size in shape]
+        if self.weight.cut is not Cut.WHOLE:
+            axis = int(self.weight.cut is Cut.COLUMNS)
+            box[axis] = slice(self.rank * shape[axis], (self.rank + 1) * shape[axis])
+            shape[axis] *= self.ranks
+        if self.weight.cut is Cut.VOCAB:
+            shape[0] = self.model.vocab
+            part = part[: shape[0] - box[0].start]
+            box[0] = slice(box[0].start, box[0].start + len(part))
+        return Piece(name, tuple(shape), tuple(box), part)
+
+
+def shards(network: Any, model: Architecture) -> list[Shard]:
+    table = {weight.megatron: weight for weight in (*FAMILIES[model.family].weights, VALUE_HEAD)}
+    tensor = parallel_state.get_tensor_model_parallel_group()
+    found = []
+    for name, parameter in network.named_parameters():
+        layer = None
+        if match := re.match(r"decoder\.layers\.(\d+)\.(.*)", name):
+            layer, name = network.decoder.layers[int(match[1])].layer_number - 1, "decoder.layers.{layer}." + match[2]
+        tied = name == OUTPUT and model.tied
+        weight = table[EMBEDDING if tied else name]
+        if parameter.ndim == 3:
+            group = parallel_state.get_expert_tensor_parallel_group()
+            first = parallel_state.get_expert_model_parallel_rank() * len(parameter)
+            for i, data in enumerate(parameter.data):
+                found.append(Shard(weight, parameter, data, layer, first + i, group.rank(), group.size(), False, model))
+        else:
+            copy = tied or (weight.cut is Cut.WHOLE and tensor.rank() > 0)
+            found.append(Shard(weight, parameter, parameter.data, layer, None, tensor.rank(), tensor.size(), copy, model))
+    return found

@@ -1,0 +1,82 @@
+"""Broadcasts buckets from this rank to one engine.
+
+Each engine has a group and a thread of its own, so a dead one holds up neither the others nor the rank.
+"""
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+
+from slimerl_megatron.device import synchronize
+
+
+class Link:
+    def __init__(self, name: str, address: str, receivers: int, device: torch.device, timeout: timedelta) -> None:
+        self.device, self.timeout = device, timeout
+        listener = socket.create_server((address, 0))
+        self.port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            address, self.port, receivers + 1, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self.group: Any = None
+        self.sent: dict[int, Future[None]] = {}
+        self._work: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._run, daemon=True, name=name).start()
+        self._submit(lambda: self._join(name, store, receivers))
+
+    def send(self, slot: int, flat: Tensor) -> None:
+        self.sent[slot] = self._submit(lambda: self._broadcast(flat))
+
+    def wait(self, slot: int) -> None:
+        """Until the buffer may be written again. The engine's reply is what tells of a failure."""
+        if sent := self.sent.pop(slot, None):
+            with contextlib.suppress(Exception):
+                sent.result(self.timeout.total_seconds())
+
+    def close(self) -> None:
+        if self.group is not None and self.device.type == "cuda":  # ends a kernel that waits for the dead
+            threading.Thread(target=self.group.abort, daemon=True).start()
+        self._submit(lambda: dist.destroy_process_group(self.group) if self.group is not None else None)
+        self._work.put(None)
+
+    def _join(self, name: str, store: dist.Store, receivers: int) -> None:
+        backend = dist.Backend("nccl" if self.device.type == "cuda" else "gloo")
+        # By default NCCL's watchdog would end this process when the engine dies.
+        # A group reads this when it is made, and the trainer's own all exist by now.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+        group, _ = distributed_c10d._new_process_group_helper(
+            receivers + 1, 0, [], backend, dist.PrefixStore(name, store), group_name=name, timeout=self.timeout
+        )
+        distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(receivers + 1)}
+        self.group = group
+
+    def _broadcast(self, flat: Tensor) -> None:
+        self.group.broadcast(flat, 0).wait()
+        synchronize(self.device)
+
+    def _submit(self, function: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        self._work.put((function, future))
+        return future
+
+    def _run(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(torch.cuda.Stream())
+        while item := self._work.get():
+            try:
+                item[1].set_result(item[0]())
+            except Exception as error:
+                item[1].set_exception(error)
+            del item  # it holds the bucket

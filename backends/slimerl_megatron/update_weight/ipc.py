@@ -1,0 +1,53 @@
+"""Hands a bucket to an engine on the same device without copying it: CUDA IPC, or shared memory."""
+
+import base64
+import functools
+import os
+import pickle
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
+
+
+class Shareable:
+    def __init__(self, size: int, device: torch.device) -> None:
+        if device.type == "cuda":
+            self.bytes = torch.empty(size, dtype=torch.uint8, device=device)
+            return
+        # A memfd has no name in /dev/shm, so no way of dying leaves a file behind.
+        descriptor = os.memfd_create("slimerl-weights")
+        weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, size)
+        path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        self._open = functools.partial(torch.from_file, path, shared=True, size=size, dtype=torch.uint8)
+        self.bytes = self._open()
+
+    def handle(self, tensors: dict[str, Tensor], device_index: int) -> str:
+        """What SGLang's update_weights_from_tensor takes for one rank. `tensors` lie here, end to end."""
+        metadata, start = [], 0
+        for name, tensor in tensors.items():
+            place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
+            metadata.append(SimpleNamespace(name=name, shape=tuple(tensor.shape), dtype=tensor.dtype, **place))
+            start += tensor.nbytes
+        if self.bytes.is_cuda:
+            rebuild, arguments = reduce_tensor(self.bytes)
+            flat = _Call(rebuild, (*arguments[:DEVICE_ARGUMENT], device_index, *arguments[DEVICE_ARGUMENT + 1 :]))
+        else:
+            flat = _Call(self._open, ())
+        return base64.b64encode(pickle.dumps({"flattened_tensor": flat, "metadata": metadata})).decode()
+
+
+class _Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
+        self.call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        return self.call

@@ -1,0 +1,52 @@
+"""Gives every loss token of a rollout its advantage. It sees the whole rollout, so no layout matters."""
+
+import numpy as np
+import torch
+
+from slimerl.algorithms.advantages import ESTIMATORS, Trajectory, outcome, subtract_baselines, whiten
+from slimerl.algorithms.losses import KL_ESTIMATORS
+from slimerl.batching.sequence import Sequence
+from slimerl.config.options.training import AlgorithmOptions
+
+
+def assign_advantages(
+    sequences: list[Sequence], rewards: np.ndarray, options: AlgorithmOptions, final: bool = False
+) -> np.ndarray:
+    """Writes the columns "advantages" and "returns", and returns each sequence's reward after the baseline.
+
+    A trajectory counts once, with the mean reward of its pieces. `final` rewards get no baseline.
+    """
+    estimator = ESTIMATORS[options.advantage_estimator]
+    penalties = [_penalty(sequence, options) for sequence in sequences]
+    _, first, owner = np.unique([s.trajectory for s in sequences], return_index=True, return_inverse=True)
+    # Averaging the differences to the first piece is exact when the pieces agree.
+    means = rewards[first] + np.bincount(owner, rewards - rewards[first][owner]) / np.bincount(owner)
+    totals = np.bincount(owner, [penalty.sum() for penalty in penalties]) * (estimator.credit is outcome)
+    if final:
+        rewards = rewards - totals[owner]
+    else:
+        rewards = subtract_baselines(means - totals, [sequences[i].group for i in first], options)[owner]
+
+    advantages = []
+    for sequence, reward, penalty in zip(sequences, rewards, penalties, strict=True):
+        advantage, returns = estimator.credit(Trajectory(reward, penalty, sequence.columns.get("values")), options)
+        sequence.columns["returns"] = returns.astype(np.float32)
+        advantages.append(advantage)
+    if estimator.whiten or options.normalize_advantages:
+        advantages = whiten(advantages)
+    for sequence, advantage in zip(sequences, advantages, strict=True):
+        columns = sequence.columns
+        if options.use_opd:
+            columns["opd_reverse_kl"] = columns["log_probs"] - columns["teacher_log_probs"]
+            advantage = advantage - options.opd_kl_coef * columns["opd_reverse_kl"]
+        columns["advantages"] = advantage.astype(np.float32)
+    return rewards
+
+
+def _penalty(sequence: Sequence, options: AlgorithmOptions) -> np.ndarray:
+    columns = sequence.columns
+    if not options.kl_coef:
+        return np.zeros(len(sequence.targets))
+    difference = torch.from_numpy(columns["log_probs"] - columns["ref_log_probs"])
+    columns["kl"] = KL_ESTIMATORS[options.kl_loss_type](difference).numpy()
+    return options.kl_coef * columns["kl"]

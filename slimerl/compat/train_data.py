@@ -1,0 +1,71 @@
+"""slime's "train dict", for the two hooks that make or edit one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from slimerl.batching.sequence import Sequence
+from slimerl.data.sample import Sample
+from slimerl.errors import UsageError
+
+SAMPLE_FIELDS = {
+    "tokens": "tokens",
+    "response_lengths": "response_length",
+    "loss_masks": "loss_mask",
+    "rewards": "reward",
+    "sample_indices": "index",
+    "rollout_ids": "rollout_id",
+    "rollout_log_probs": "rollout_log_probs",
+    "teacher_log_probs": "teacher_log_probs",
+    "rollout_routed_experts": "rollout_routed_experts",
+}
+
+
+def samples_from(data: dict[str, Any], originals: list[Sample]) -> list[Sample]:
+    """Their rewards are final. Groups and weight versions carry over by sample_indices."""
+    if missing := {"tokens", "response_lengths", "rewards"} - data.keys():
+        raise UsageError(f"--custom-convert-samples-to-train-data-path returned no {sorted(missing)}")
+    by_index = {sample.index: sample for sample in originals}
+    samples = []
+    for i in range(len(data["tokens"])):
+        sample = Sample(**{field: data[key][i] for key, field in SAMPLE_FIELDS.items() if data.get(key) is not None})
+        original = by_index.get(sample.index) if sample.index is not None else None
+        sample.group_index = original.group_index if original else 0
+        if original and original.response_length == sample.response_length:
+            sample.token_versions, sample.engine = original.token_versions, original.engine
+        samples.append(sample)
+    return samples
+
+
+def as_train_dict(sequences: list[Sequence], samples: list[Sample], raw: Any, rewards: Any) -> dict[str, Any]:
+    def over_response(sequence: Sequence, values: Any, dtype: type = np.float32) -> torch.Tensor:
+        whole = np.zeros(sequence.response_length, dtype)
+        whole[sequence.response_targets] = values
+        return torch.from_numpy(whole)
+
+    data: dict[str, Any] = {
+        "tokens": [torch.tensor(s.tokens, dtype=torch.long) for s in sequences],
+        "total_lengths": [len(s.tokens) for s in sequences],
+        "response_lengths": [s.response_length for s in sequences],
+        "loss_masks": [over_response(s, 1, np.int32) for s in sequences],
+        "raw_reward": raw.tolist(),
+        "rewards": rewards.tolist(),
+        "truncated": [int(sample.status is Sample.Status.TRUNCATED) for sample in samples],
+        "sample_indices": [sample.index for sample in samples],
+        "rollout_ids": [s.trajectory for s in sequences],
+    }
+    for name in set.intersection(*(set(s.columns) for s in sequences)):
+        data[name] = [over_response(s, s.columns[name]) for s in sequences]
+    return data
+
+
+def take_edits(data: dict[str, Any], sequences: list[Sequence]) -> None:
+    for i, sequence in enumerate(sequences):
+        places, mask = sequence.response_targets, np.asarray(data["loss_masks"][i]) != 0
+        kept = mask[places]
+        if mask.sum() != kept.sum():
+            raise UsageError("--rollout-data-postprocess-path may clear entries of loss_masks, but not set any")
+        for name, column in sequence.columns.items():
+            sequence.columns[name] = (np.asarray(data[name][i], np.float32)[places] if name in data else column)[kept]
+        sequence.targets = sequence.targets[kept]

@@ -1,0 +1,48 @@
+"""The machines that a Plan is made for."""
+
+import os
+from dataclasses import dataclass
+
+import psutil
+import pynvml
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Node:
+    address: str
+    cpus: int
+    gpus: int
+    host_memory: int
+    gpu_memory: int | None = None  # of one GPU; None if unknown
+
+
+@dataclass(frozen=True)
+class Hardware:
+    nodes: tuple[Node, ...]
+    shared: bool = False  # a Ray cluster that we joined, which may grow or free up
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes)
+
+    @property
+    def largest(self) -> Node:
+        return max(self.nodes, key=lambda node: (node.gpus, node.cpus))
+
+
+def this_machine() -> Hardware:
+    return Hardware((this_node(),))
+
+
+def this_node(address: str = "127.0.0.1") -> Node:
+    try:
+        pynvml.nvmlInit()
+        gpus = pynvml.nvmlDeviceGetCount()
+        memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).total
+    except pynvml.NVMLError:
+        gpus, memory = 0, None
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = min(gpus, sum(name not in ("", "-1") for name in visible.split(",")))
+    return Node(address, len(os.sched_getaffinity(0)), gpus, psutil.virtual_memory().total, memory)

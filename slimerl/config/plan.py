@@ -1,0 +1,113 @@
+"""The Plan: which roles exist, where they run and what they do. `planner.make_plan` builds it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from slimerl.config.architecture import Architecture
+from slimerl.config.options.training import ParallelOptions
+
+type Device = Literal["cpu", "cuda"]
+type Transport = Literal["ipc", "broadcast", "disk"]
+type Source = Literal["engines", "replay", "supervised", "plugin"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One GPU, or on a CPU one process, of a bundle. A bundle lies on one node."""
+
+    bundle: int
+    index: int
+
+
+@dataclass(frozen=True)
+class Environment:
+    variables: dict[str, str]
+    memory_saver: bool = False  # torch_memory_saver joins whatever LD_PRELOAD the node has
+
+
+@dataclass(frozen=True)
+class Packing:
+    max_tokens: int  # unique tokens in a micro-batch, over all CP ranks
+    max_samples: int | None
+    share_prefixes: bool
+    whole_samples: bool = False  # also run the tokens that no loss token depends on
+
+
+@dataclass(frozen=True)
+class TrainerPlan:
+    slots: tuple[Slot, ...]  # by rank
+    parallel: ParallelOptions
+    data_parallel: int
+    packing: Packing
+    steps_per_rollout: int | None  # None: as many of --global-batch-size as a replayed rollout holds
+    skip_zero_advantages: bool
+    reference: bool
+    critic: bool
+    teacher: bool
+    offload: bool
+    keep_host_buffers: bool
+    optimizer_on_host: bool
+    max_logprob_gap: float | None  # None: the log-probs are not this trainer's to judge
+    max_restarts: int
+    environment: Environment
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    name: str
+    slots: tuple[Slot, ...]  # by TP rank; none if external
+    address: str | None  # of an external one
+    transport: Transport | None  # None: there is no trainer, and it keeps the weights it has
+    colocated: bool  # it runs on the trainer's devices
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    engines: tuple[EnginePlan, ...]
+    offload: bool
+    staleness: int
+    remote_teacher: bool
+    server_flags: dict[str, tuple[str, ...]]
+    environment: Environment
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Estimated bytes for one process of a role. On a CPU all of it is host memory."""
+
+    resident: int  # on the device, between turns too unless offloaded
+    working: int  # on the device, during its turn
+    host: int
+
+    @property
+    def peak(self) -> int:
+        return self.resident + self.working
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: Device
+    model: Architecture
+    max_context: int
+    source: Source
+    bundles: tuple[int, ...]  # slots in each
+    spread: bool
+    single_gpu: bool
+    trainer: TrainerPlan | None
+    generation: GenerationPlan | None
+    memory: dict[str, Memory]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def dtype(self) -> str:
+        return dtype_on(self.device)
+
+    @property
+    def resource(self) -> str:
+        """What a slot takes from Ray."""
+        return "GPU" if self.device == "cuda" and not self.single_gpu else "CPU"
+
+
+def dtype_on(device: Device) -> str:
+    return "bfloat16" if device == "cuda" else "float32"

@@ -1,0 +1,25 @@
+import functools
+
+import pytest
+
+from tests import tiny
+
+
+def pytest_collection_modifyitems(items):
+    from slimerl.config.hardware import this_machine
+
+    if not this_machine().gpus:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a family's tiny model, built once."""
+
+    @functools.cache
+    def build(family="qwen3", seed=0, **overrides):
+        return tiny.model(tmp_path_factory.mktemp(family), family, seed, **overrides)
+
+    return build

@@ -1,0 +1,107 @@
+"""The independent reference: transformers in fp32, one sample at a time, with losses as their papers give them."""
+
+import random
+from collections import defaultdict
+
+import torch
+from safetensors.torch import load_file
+
+from slimerl.data.sample import Sample
+from tests.tiny import VOCAB
+
+
+def rollout(seed, sizes=(4, 3, 4, 5), prompt=9):
+    """Ragged groups with masked spans, responses that share a start, and one group of equal rewards."""
+    rng, samples = random.Random(seed), []
+    for group, size in enumerate(sizes):
+        head = [1] + [rng.randrange(3, VOCAB) for _ in range(prompt + 2 * group)]
+        stem = [rng.randrange(3, VOCAB) for _ in range(30)]
+        for i in range(size):
+            length = (1, 2, 7, 30, 11)[i % 5]
+            shared = rng.choice([0, length // 2])
+            response = stem[:shared] + [rng.randrange(3, VOCAB) for _ in range(length - shared)]
+            samples.append(
+                Sample(
+                    group_index=group,
+                    index=len(samples),
+                    tokens=head + response,
+                    response_length=length,
+                    loss_mask=[int(t == 0 or rng.random() < 0.8) for t in range(length)],
+                    rollout_log_probs=[rng.gauss(-4.7, 0.5) for _ in range(length)],
+                    reward=5.0 if group == 1 else rng.random(),
+                    status=Sample.Status.COMPLETED,
+                )
+            )
+    return samples
+
+
+def load(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def log_probs(model, sample, temperature=1.0):
+    """Log-probs and entropies of the loss tokens."""
+    tokens = torch.tensor(sample.tokens)
+    logits = model(tokens[None]).logits[0, -sample.response_length - 1 : -1] / temperature
+    distribution = torch.distributions.Categorical(logits=logits)
+    mask = torch.tensor(sample.loss_mask).bool()
+    return distribution.log_prob(tokens[-sample.response_length :])[mask], distribution.entropy()[mask]
+
+
+def groups(samples, rewards=None):
+    """For each sample, its reward and its group's rewards."""
+    rewards = rewards or [sample.reward for sample in samples]
+    members = defaultdict(list)
+    for sample, reward in zip(samples, rewards, strict=True):
+        members[sample.group_index].append(reward)
+    return [(r, torch.tensor(members[s.group_index], dtype=torch.float64)) for s, r in zip(samples, rewards, strict=True)]
+
+
+def grpo_advantages(samples, rewards=None):
+    return [float((r - group.mean()) / (group.std() + 1e-6)) for r, group in groups(samples, rewards)]
+
+
+def clip_loss(ratio, advantage, low=0.2, high=0.2):
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+def adamw(model, lr=1e-3):
+    parameters = list(model.parameters())
+    decayed = [{"params": [p for p in parameters if (p.ndim > 1) == on], "weight_decay": 0.01 * on} for on in (True, False)]
+    return torch.optim.AdamW(decayed, lr=lr, eps=1e-6)
+
+
+def step(model, optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    return float(norm)
+
+
+def grpo(folder, rollouts, steps=1, temperature=1.0):
+    """Returns the trained model and each step's gradient norm."""
+    model = load(folder)
+    optimizer, norms = adamw(model), []
+    for samples in rollouts:
+        with torch.no_grad():
+            old = [log_probs(model, sample, temperature)[0] for sample in samples]
+        rows, size = list(zip(samples, old, grpo_advantages(samples), strict=True)), len(samples) // steps
+        for start in range(0, len(rows), size):
+            losses = [
+                clip_loss((log_probs(model, sample, temperature)[0] - before).exp(), advantage).mean()
+                for sample, before, advantage in rows[start : start + size]
+            ]
+            norms.append(step(model, optimizer, sum(losses) / size))
+    return model, norms
+
+
+def weight_error(model, exported):
+    ours = load(exported).state_dict()
+    return max(float((ours[name] - tensor).abs().max()) for name, tensor in model.state_dict().items())
+
+
+def tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}

@@ -1,0 +1,107 @@
+"""Every family and every layout trains exactly as transformers does."""
+
+import functools
+import json
+
+import pytest
+
+from tests import oracle, ranks, tiny
+
+pytestmark = pytest.mark.e2e
+
+ROLLOUTS = [oracle.rollout(0), oracle.rollout(1)]
+TP, PP, CP, EP = (f"--{name}-parallel-size 2" for name in ("tensor-model", "pipeline-model", "context", "expert-model"))
+SMALL = "--max-tokens-per-gpu 48 --log-probs-chunk-size 16"
+
+
+@functools.cache
+def reference(model, steps=1, temperature=1.0):
+    return oracle.grpo(model, ROLLOUTS, steps, temperature)
+
+
+def check(model, flags, folder, **settings):
+    metrics = ranks.train(model, flags, ROLLOUTS, folder / "export")
+    trained, norms = reference(model, **settings)
+    assert [step["train/grad_norm"] for step in metrics] == pytest.approx(norms, rel=1e-4)
+    assert oracle.weight_error(trained, folder / "export") < 1e-4
+    assert oracle.weight_error(trained, model) > 1e-3
+
+
+@pytest.mark.parametrize("sharing", ["", "--disable-prefix-sharing"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_family(tiny_model, tmp_path, family, sharing):
+    check(tiny_model(family), sharing, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("qwen3", "--actor-num-gpus-per-node 2"),
+        ("qwen3", TP),
+        ("qwen3", f"{TP} --sequence-parallel"),
+        ("qwen2", f"{TP} --sequence-parallel --update-weight-buffer-size 4096"),
+        ("qwen3", PP),
+        ("qwen3", CP),
+        ("mistral", CP),
+        ("qwen3", f"{TP} {PP} --sequence-parallel"),
+        ("qwen2", f"{TP} {CP} --sequence-parallel"),
+        ("llama", f"{PP} --actor-num-gpus-per-node 4 --micro-batch-size 2"),
+        ("qwen3", f"{PP} {CP} --recompute-granularity full"),
+        ("qwen3", "--recompute-granularity full --recompute-method block --keep-zero-advantage-samples"),
+        ("qwen3_moe", EP),
+        ("qwen3_moe", f"{EP} {TP}"),
+        ("qwen3_moe", f"{EP} {TP} --expert-tensor-parallel-size 2"),
+        ("qwen3_moe", f"{EP} {PP} {CP} --recompute-granularity full"),
+    ],
+)
+def test_layout(tiny_model, tmp_path, family, flags):
+    check(tiny_model(family), f"{SMALL} {flags}", tmp_path)
+
+
+def test_uneven_stages(tiny_model, tmp_path):
+    check(tiny_model(num_hidden_layers=3), f"{SMALL} {PP} --decoder-last-pipeline-num-layers 1", tmp_path)
+
+
+def test_several_steps_at_a_temperature(tiny_model, tmp_path):
+    flags = f"{SMALL} --actor-num-gpus-per-node 2 --global-batch-size 8 --rollout-batch-size 16 --rollout-temperature 0.7"
+    check(tiny_model(), flags, tmp_path, steps=2, temperature=0.7)
+
+
+def test_ranks_with_no_loss_token_add_zero(tiny_model, tmp_path):
+    samples = oracle.rollout(0, sizes=[2], prompt=1)
+    metrics = ranks.train(tiny_model("qwen3_moe"), f"--actor-num-gpus-per-node 6 {CP} {EP}", [samples], tmp_path)
+    trained, norms = oracle.grpo(tiny_model("qwen3_moe"), [samples])
+    assert metrics[0]["train/grad_norm"] == pytest.approx(norms[0], rel=1e-4)
+    assert oracle.weight_error(trained, tmp_path) < 1e-4
+
+
+def test_every_token_masked_skips_the_step(tiny_model, tmp_path):
+    samples = oracle.rollout(0)
+    for sample in samples:
+        sample.loss_mask = [0] * sample.response_length
+    assert ranks.train(tiny_model(), "", [samples], tmp_path)[0]["train/skipped"] == 1
+    assert oracle.weight_error(oracle.load(tiny_model()), tmp_path) == 0
+
+
+@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 2.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_rope_scaling_past_position_200(tmp_path, scaling, nested):
+    model = tiny.model(tmp_path, "llama", head_dim=16)
+    config = json.loads((model / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_parameters": scaling | {"rope_theta": 500.0}} if nested else {"rope_scaling": scaling, "rope_theta": 500.0}
+    (model / "config.json").write_text(json.dumps(config))
+    samples, network = oracle.rollout(0, sizes=[4], prompt=300), oracle.load(model)
+    for sample in samples:
+        sample.loss_mask = [1] * sample.response_length
+        sample.rollout_log_probs = oracle.log_probs(network, sample, 0.7)[0].tolist()
+    (step,) = ranks.train(model, "--rollout-temperature 0.7", [samples])
+    assert step["train/train_rollout_logprob_abs_diff"] < 1e-5
