@@ -1,6 +1,7 @@
 """The prompts of a run. Every row is checked at the start, and tokenized only when it is drawn."""
 
 import copy
+import logging
 from array import array
 from functools import partial
 from typing import Any
@@ -63,6 +64,14 @@ class PromptSet:
                 raise UsageError(f"no row of {files} has a value for {flag(option)} {key!r}")
         for row in kinds.values():  # a template that cannot render them fails now
             self._build(row)
+        rendered = any(tools and (self._options.apply_chat_template or not text) for _, tools, text in kinds)
+        template = (
+            self._options.apply_chat_template_kwargs.get("chat_template") or self._tokenizer.chat_template
+        )
+        if rendered and "tool" not in str(template):
+            logging.getLogger("slimerl").warning(
+                "The rows have tools, but the chat template does not show them."
+            )
 
     def _build(self, row: int) -> Sample:
         record = self._rows[row]

@@ -1,5 +1,6 @@
 """Picks a row's prompt, label, metadata and tools by the keys in the options, and checks them."""
 
+import re
 from typing import Any, NamedTuple
 
 from slimerl.config.options import DataOptions
@@ -8,6 +9,9 @@ from slimerl.data.labels import label_text
 from slimerl.data.rows import BadRow, MissingKey, lookup
 
 type Messages = list[dict[str, Any]]
+
+# Templates may know more roles than the usual four, but many drop a misspelt one without a word.
+ROLE = re.compile(r"(?!(human|gpt|bot)$)[a-z][a-z0-9_-]*")
 
 
 class Record(NamedTuple):
@@ -49,12 +53,14 @@ def read_record(options: DataOptions, supervised: bool, row: dict[str, Any], pad
 def _message(key: str, message: Any) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadRow(f"each message in {key!r} needs a 'role' and a 'content', but one is {message!r:.80}")
+    if not ROLE.fullmatch(role := message["role"]):
+        raise BadRow(f"a message in {key!r} has the role {role!r:.40}; write system, user, assistant or tool")
     content = message.get("content")
     if isinstance(content, str):
         return message
     if content is None and message.get("tool_calls"):
         others = {name: value for name, value in message.items() if name != "content"}
-        return {"role": message["role"], "content": ""} | others  # in one order, be it null or absent
+        return {"role": role, "content": ""} | others  # in one order, be it null or absent
     if isinstance(content, list) and all(
         isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
     ):

@@ -74,6 +74,15 @@ def test_parquet_with_messages_and_tools_equals_its_jsonl_twin(write, load):
     assert '"look"' in table.sample(1).prompt
 
 
+def test_a_template_that_ignores_tools_is_pointed_out(write, load, caplog):
+    tokenizer, path = tiny.tokenizer(), write([{"input": HELLO, "tools": [tool("add", "x")]}])
+    load(path, tokenizer=tokenizer)
+    assert not caplog.text
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    load(path, tokenizer=tokenizer)
+    assert "does not show them" in caplog.text
+
+
 def test_a_long_prompt_is_counted_once(write, load):
     prompts = load(write([{"input": "abc"}, {"input": "abcd"}]), limit=4)
     assert len(prompts.sample(0).tokens) == 4

@@ -66,6 +66,7 @@ def test_dotted_keys(write, load, name):
         (b'"text"', "a row must be an object"),
         (b'{"input": "a"}', "no value for --label-key 'label'; the row's keys are 'input'"),
         (b'{"input": "a", "label": NaN}', "no value for --label-key"),
+        (b'{"input": [{"role": "User", "content": "a"}], "label": 1}', "a message .* has the role 'User'"),
         (b'{"input": 3, "label": 1}', "'input' must be a string or a list"),
         (b'{"input": " ", "label": 1}', "'input' is empty"),
         (b'{"input": [{"from": "human"}], "label": 1}', "each message in 'input' needs a 'role'"),
