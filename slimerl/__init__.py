@@ -1,1 +1,11 @@
-"""Reinforcement learning for language models."""
+"""Reinforcement learning for language models.
+
+The names here and `slimerl.rewards.math_reward` are the public API; docs/plugins.md describes them.
+"""
+
+from slimerl.api import train
+from slimerl.data.sample import Sample
+from slimerl.errors import SlimerlError, UsageError
+from slimerl.rollout.episode import Episode
+
+__all__ = ["Episode", "Sample", "SlimerlError", "UsageError", "train"]

@@ -13,7 +13,7 @@ from slimerl.config.plan import Plan
 
 TRAINER = "slimerl_megatron.rank:Rank"
 SERVER = "slimerl_sglang.server"  # a module to run, with SGLang's flags, that answers SGLang's routes
-SERVER_FLAG_CHECK = "slimerl_sglang.server:check_flags"
+KEY_VARIABLE = "SLIMERL_ENGINE_KEY"  # if set, the server refuses every call that lacks this key
 
 type Role = Literal["policy", "reference", "teacher", "critic"]
 type Part = Literal["weights", "optimizer"]

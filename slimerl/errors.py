@@ -11,3 +11,7 @@ class UsageError(SlimerlError):
 
 class WorkerDied(SlimerlError):
     """A process of the job is gone or stuck, so a restart from the last checkpoint may help."""
+
+
+class Terminated(SlimerlError):
+    """SIGTERM ended the run, after a save. The command exits with status 143."""

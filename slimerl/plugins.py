@@ -49,7 +49,11 @@ def load_function(path: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     file, _, name = path.rpartition(":")
-    return getattr(_load_file(Path(file).resolve()), name) if file.endswith(".py") else pkgutil.resolve_name(path)
+    return (
+        getattr(_load_file(Path(file).resolve()), name)
+        if file.endswith(".py")
+        else pkgutil.resolve_name(path)
+    )
 
 
 def hook(path: str | None) -> Callable[..., Any] | None:
@@ -72,7 +76,9 @@ def check_plugin(option: str, path: str) -> None:
     try:
         function = load_function(path)
     except Exception as error:
-        raise UsageError(f"{flag(option)} {path} cannot be loaded: {type(error).__name__}: {error}") from error
+        raise UsageError(
+            f"{flag(option)} {path} cannot be loaded: {type(error).__name__}: {error}"
+        ) from error
     names = CALLS[option].split()
     keywords = {name[:-1]: None for name in names if name.endswith("=")}
     try:

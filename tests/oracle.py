@@ -56,7 +56,10 @@ def groups(samples, rewards=None):
     members = defaultdict(list)
     for sample, reward in zip(samples, rewards, strict=True):
         members[sample.group_index].append(reward)
-    return [(r, torch.tensor(members[s.group_index], dtype=torch.float64)) for s, r in zip(samples, rewards, strict=True)]
+    return [
+        (r, torch.tensor(members[s.group_index], dtype=torch.float64))
+        for s, r in zip(samples, rewards, strict=True)
+    ]
 
 
 def grpo_advantages(samples, rewards=None):
@@ -69,7 +72,10 @@ def clip_loss(ratio, advantage, low=0.2, high=0.2):
 
 def adamw(model, lr=1e-3):
     parameters = list(model.parameters())
-    decayed = [{"params": [p for p in parameters if (p.ndim > 1) == on], "weight_decay": 0.01 * on} for on in (True, False)]
+    decayed = [
+        {"params": [p for p in parameters if (p.ndim > 1) == on], "weight_decay": 0.01 * on}
+        for on in (True, False)
+    ]
     return torch.optim.AdamW(decayed, lr=lr, eps=1e-6)
 
 

@@ -24,11 +24,29 @@ def train(model, flags, rollouts, export=None, *, weights=None, resume=None, fir
     config = parse(f"--hf-checkpoint {model} {BASE} --num-rollout {first + len(rollouts)} {flags}".split())
     plan = make_plan(config, read_architecture(model), this_machine())
     trainer = plan.trainer
-    roles = {"policy": True, "reference": trainer.reference, "critic": trainer.critic, "teacher": trainer.teacher}
+    roles = {
+        "policy": True,
+        "reference": trainer.reference,
+        "critic": trainer.critic,
+        "teacher": trainer.teacher,
+    }
     folders = {role: model for role, present in roles.items() if present} | (weights or {})
-    resumed = {role: resume / role if role == "critic" else resume for role in folders.keys() & {"policy", "critic"} if resume}
+    resumed = {
+        role: resume / role if role == "critic" else resume
+        for role in folders.keys() & {"policy", "critic"}
+        if resume
+    }
     steps = trainer.steps_per_rollout
-    setup = TrainerSetup(config, plan, plugin_args(config), model, model, folders | resumed, frozenset(resumed), config.batch.num_rollout * steps)
+    setup = TrainerSetup(
+        config,
+        plan,
+        plugin_args(config),
+        model,
+        model,
+        folders | resumed,
+        frozenset(resumed),
+        config.batch.num_rollout * steps,
+    )
     return on_ranks(len(trainer.slots), _train, setup, rollouts, first, steps, export, save)
 
 
@@ -38,7 +56,10 @@ def on_ranks(count, function, *args):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["slimerl_megatron.rank", "slimerl.loops.update", "tests.ranks"])
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [context.Process(target=_main, args=(rank, count, Path(folder), function, args)) for rank in range(count)]
+        ranks = [
+            context.Process(target=_main, args=(rank, count, Path(folder), function, args))
+            for rank in range(count)
+        ]
         for process in ranks:
             process.start()
         try:
@@ -78,7 +99,9 @@ class _EveryRankDrives:
         import torch.distributed as dist
 
         results = [None] * dist.get_world_size()
-        dist.all_gather_object(results, getattr(self.rank, method)(role, step, shares[self.rank.data_parallel_rank()]))
+        dist.all_gather_object(
+            results, getattr(self.rank, method)(role, step, shares[self.rank.data_parallel_rank()])
+        )
         return functools.reduce(PassResult.add, results)
 
 
@@ -88,7 +111,9 @@ def _train(setup, rollouts, first, steps, export, save):
 
     rank, metrics = Rank(setup), []
     for i, samples in enumerate(rollouts, first):
-        update = Update(setup.config, setup.plan, setup.args, _EveryRankDrives(rank), metrics.append, i, i * steps)
+        update = Update(
+            setup.config, setup.plan, setup.args, _EveryRankDrives(rank), metrics.append, i, i * steps
+        )
         asyncio.run(update.run(samples))
     if save:
         rank.save(save)

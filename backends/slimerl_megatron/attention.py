@@ -63,7 +63,9 @@ class TreeAttention(SelfAttention):
     def forward(self, hidden_states: Tensor, *args: Any, packed_seq_params: TreeParams, **kwargs: Any) -> Any:
         tree = packed_seq_params
         mixed, _ = self.linear_qkv(hidden_states)
-        mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
+        mixed = mixed.view(
+            len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head
+        )
         norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else None
         query, key, value = _split_heads(mixed, *tree.rope, norms=norms, eps=self.config.layernorm_epsilon)
         context = tree.attend(query, tree.deal.gather(key), tree.deal.gather(value))
@@ -102,7 +104,10 @@ def _sdpa(tree: Tree, deal: Deal, window: int | None, device: torch.device) -> A
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = []
         for part, (keys, visible) in zip(query.split(SDPA_QUERIES), pieces, strict=True):
-            heads = (x.transpose(0, 1)[None] for x in (part, key.index_select(0, keys), value.index_select(0, keys)))
+            heads = (
+                x.transpose(0, 1)[None]
+                for x in (part, key.index_select(0, keys), value.index_select(0, keys))
+            )
             outputs.append(scaled_dot_product_attention(*heads, visible, enable_gqa=True)[0].transpose(0, 1))  # type: ignore[call-overload]
         return torch.cat(outputs)
 

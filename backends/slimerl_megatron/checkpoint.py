@@ -51,11 +51,15 @@ class Writer:
         if self.learner:
             boxes = list(_owned_boxes(self.shards, self.learner, weights=True, state=self.with_optimizer))
         else:
-            boxes = [box for shard in self.shards for box in _boxes(shard, "", shard.parameter.data.view(-1), 0)]
+            boxes = [
+                box for shard in self.shards for box in _boxes(shard, "", shard.parameter.data.view(-1), 0)
+            ]
         boxes = list({(box.key, box.offset): box for box in boxes}.values())
         if snapshot:
             self._host = self._host or [torch.empty_like(box.data, device="cpu") for box in boxes]
-            boxes = [replace(box, data=host.copy_(box.data)) for box, host in zip(boxes, self._host, strict=True)]
+            boxes = [
+                replace(box, data=host.copy_(box.data)) for box, host in zip(boxes, self._host, strict=True)
+            ]
         common = {"checkpoint_version": 3.0}
         if self.learner and self.with_optimizer:
             common["adam_steps"] = self.learner.steps_taken
@@ -64,7 +68,12 @@ class Writer:
 
 def _write(boxes: list[Box], common: dict[str, Any], folder: Path, group: Any) -> None:
     try:
-        dcp.save({}, storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), planner=_SavePlanner(boxes), process_group=group)
+        dcp.save(
+            {},
+            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+            planner=_SavePlanner(boxes),
+            process_group=group,
+        )
     except dcp.CheckpointException as error:  # a BaseException, which nothing above expects
         raise OSError(f"cannot write {folder}: {next(iter(error.failures.values()))[0]}") from None
     sync_files(folder.glob(f"__{dist.get_rank()}_*.distcp"))
@@ -96,7 +105,9 @@ def _owned_boxes(shards: list[Shard], learner: Learner, weights: bool, state: bo
     for shard in shards:
         by_parameter[shard.parameter].append(shard)
     for parameter, start, tensors in learner.owned():
-        flat = [(f"optimizer.state.{STATE_KEYS[name]}.", tensor.data) for name, tensor in tensors.items() if state]
+        flat = [
+            (f"optimizer.state.{STATE_KEYS[name]}.", tensor.data) for name, tensor in tensors.items() if state
+        ]
         if weights:
             flat.append(("", parameter.data.view(-1)[start : start + len(tensors["param"])]))
         for shard, (prefix, tensor) in itertools.product(by_parameter[parameter], flat):
@@ -128,7 +139,9 @@ def _place(shard: Shard, stored: Any) -> tuple[str, tuple[int, ...], tuple[int, 
         return name, shape, offset
     # Megatron's keys depend on its layer spec, and have no layer axis if layers may differ.
     names = (name, name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"))
-    places = [(n.replace("{layer}.", ""), (shard.model.layers, *shape), (shard.layer, *offset)) for n in names]
+    places = [
+        (n.replace("{layer}.", ""), (shard.model.layers, *shape), (shard.layer, *offset)) for n in names
+    ]
     places += [(n.format(layer=shard.layer), shape, offset) for n in names]
     return next((place for place in places if stored and place[0] in stored), places[0])
 
@@ -137,7 +150,9 @@ def _read_metadata(folder: Path) -> dict[str, Any]:
     try:
         return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     except Exception as error:
-        raise UsageError(f"the checkpoint {folder} is damaged: its .metadata cannot be read: {error!r}") from None
+        raise UsageError(
+            f"the checkpoint {folder} is damaged: its .metadata cannot be read: {error!r}"
+        ) from None
 
 
 def _read(boxes: list[Box], folder: Path, stored: dict[str, Any]) -> None:
@@ -145,13 +160,19 @@ def _read(boxes: list[Box], folder: Path, stored: dict[str, Any]) -> None:
         if box.key not in stored:
             raise UsageError(f"the checkpoint {folder} has no tensor {box.key}")
         size = tuple(stored[box.key].size)
-        padded = box.key.endswith(("word_embeddings.weight", "output_layer.weight")) and size[0] > box.shape[0]
+        padded = (
+            box.key.endswith(("word_embeddings.weight", "output_layer.weight")) and size[0] > box.shape[0]
+        )
         if size[padded:] != box.shape[padded:]:
             raise UsageError(f"{box.key} in {folder} is {size}; config.json says {box.shape}")
     try:
-        dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(boxes, stored), no_dist=True)
+        dcp.load(
+            {}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(boxes, stored), no_dist=True
+        )
     except dcp.CheckpointException as error:
-        raise UsageError(f"the checkpoint {folder} is damaged: {next(iter(error.failures.values()))[0]}") from None
+        raise UsageError(
+            f"the checkpoint {folder} is damaged: {next(iter(error.failures.values()))[0]}"
+        ) from None
 
 
 def _chunk(box: Box) -> ChunkStorageMetadata:

@@ -76,7 +76,9 @@ def grouped_product(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     if rows.is_cuda and len(rows):
         ends = counts.to(rows.device, non_blocking=True).cumsum(0, dtype=torch.int32)
         return torch._grouped_mm(rows, weights.transpose(1, 2), offs=ends)
-    return torch.cat([part @ weight.T for part, weight in zip(rows.split(counts.tolist()), weights, strict=True)])
+    return torch.cat(
+        [part @ weight.T for part, weight in zip(rows.split(counts.tolist()), weights, strict=True)]
+    )
 
 
 class _Stream:
@@ -94,14 +96,22 @@ def _redirect_to_cpu() -> None:
     from megatron.core.transformer.moe import token_dispatcher
 
     def on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda *args, **kwargs: factory(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
+        return lambda *args, **kwargs: factory(
+            *args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {})
+        )
 
     def cuda_type_name(self: Tensor, *args: Any) -> Any:  # the optimizers compare it
         return Tensor.type(self, *args) if args else Tensor.type(self).replace("torch.", "torch.cuda.")
 
+    def all_gather(outputs: list[Tensor], tensor: Tensor, group: Any = None) -> None:  # gloo's needs equal sizes
+        outputs[torch.distributed.get_rank(group)].copy_(tensor)
+        for rank, output in enumerate(outputs):
+            torch.distributed.broadcast(output, group=group, group_src=rank)
+
     stream = _Stream()
     patches: list[tuple[Any, str, Any]] = [
         *((torch, name, on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor", "empty")),
+        (torch.distributed, "all_gather", all_gather),
         (Tensor, "cuda", lambda self, *args, **kwargs: self),
         (torch.nn.Parameter, "type", cuda_type_name),
         (torch.cuda, "current_device", lambda: "cpu"),

@@ -32,7 +32,9 @@ def _weighted_swiglu(x: Tensor, probs: Tensor) -> Tensor:
 
 def _stacked(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> Any:
     holder: Any = torch.nn.Module()
-    holder.weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
+    holder.weight = torch.nn.Parameter(
+        torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device())
+    )
     set_tensor_model_parallel_attributes(holder.weight, True, split_axis, 1)
     holder.weight.allreduce = False  # Megatron's mark for "reduce over the expert groups"
     return holder
@@ -46,7 +48,9 @@ def replay_routes(layer: Any) -> None:
     def before(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         replay.target_topk_idx = kwargs["packed_seq_params"].routes.get(index)
         recording = replay.target_topk_idx is None
-        replay.set_router_replay_action(RouterReplayAction.RECORD if recording else RouterReplayAction.REPLAY_FORWARD)
+        replay.set_router_replay_action(
+            RouterReplayAction.RECORD if recording else RouterReplayAction.REPLAY_FORWARD
+        )
 
     def after(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         kwargs["packed_seq_params"].routes.setdefault(index, replay.get_recorded_indices())

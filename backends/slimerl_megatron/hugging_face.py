@@ -36,7 +36,9 @@ def load(shards: list[Shard], folder: Path) -> None:
                     raise UsageError(f"{folder} has no tensor {piece.name}")
                 stored = files[piece.name].get_slice(piece.name)
                 if tuple(stored.get_shape()) != piece.shape:
-                    raise UsageError(f"{piece.name} in {folder} is {stored.get_shape()}; config.json says {piece.shape}")
+                    raise UsageError(
+                        f"{piece.name} in {folder} is {stored.get_shape()}; config.json says {piece.shape}"
+                    )
                 piece.data.copy_(stored[piece.box].reshape(piece.data.shape))
 
 
@@ -48,13 +50,19 @@ def export(buckets: Iterable[dict[str, Tensor]], count: int, source: Path, folde
     places, size, dtype = {}, 0, ""
     for i, tensors in enumerate(buckets):
         name = "model.safetensors" if count == 1 else f"model-{i + 1:05}-of-{count:05}.safetensors"
-        save_file({key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}, staging / name, {"format": "pt"})
+        save_file(
+            {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()},
+            staging / name,
+            {"format": "pt"},
+        )
         sync_files([staging / name])
         places |= dict.fromkeys(tensors, name)
         size += sum(tensor.nbytes for tensor in tensors.values())
         dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
     if count > 1:
-        (staging / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+        (staging / INDEX).write_text(
+            json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
+        )
     config = json.loads((source / "config.json").read_bytes())
     config.pop("torch_dtype", None)
     (staging / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2))
@@ -69,5 +77,7 @@ def export(buckets: Iterable[dict[str, Tensor]], count: int, source: Path, folde
 
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
-        return [folder / name for name in set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())]
+        return [
+            folder / name for name in set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+        ]
     return sorted(folder.glob("*.safetensors"))

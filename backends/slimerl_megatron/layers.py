@@ -53,7 +53,9 @@ def _swiglu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def norm_weight(size: int, config: TransformerConfig) -> torch.nn.Parameter:
-    weight = torch.nn.Parameter(torch.ones(size, dtype=config.params_dtype, device=torch.cuda.current_device()))
+    weight = torch.nn.Parameter(
+        torch.ones(size, dtype=config.params_dtype, device=torch.cuda.current_device())
+    )
     weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return weight
 
@@ -76,7 +78,11 @@ class NormColumnLinear(ColumnParallelLinear):
         return _NormLinear.apply(x.flatten(0, 1), self.weight, self)[:, None], None
 
     def all_tokens(self, x: Tensor) -> Tensor:
-        return mappings.gather_from_sequence_parallel_region(x, group=self.tp_group) if self.sequence_parallel else x
+        return (
+            mappings.gather_from_sequence_parallel_region(x, group=self.tp_group)
+            if self.sequence_parallel
+            else x
+        )
 
 
 class _NormLinear(torch.autograd.Function):
@@ -91,7 +97,10 @@ class _NormLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         (x,), layer = ctx.saved_tensors, ctx.layer
         grad_x, grad_scale, normed = _norm_backward(
-            _sum_over_ranks(grad @ layer.weight, layer), x, weight=layer.layer_norm_weight, eps=layer.config.layernorm_epsilon
+            _sum_over_ranks(grad @ layer.weight, layer),
+            x,
+            weight=layer.layer_norm_weight,
+            eps=layer.config.layernorm_epsilon,
         )
         layer.layer_norm_weight.main_grad += grad_scale
         add_product(layer.weight.main_grad, grad.T, layer.all_tokens(normed))
@@ -129,4 +138,8 @@ class SwigluMLP(MLP):
 def _sum_over_ranks(x: Tensor, layer: Any) -> Tensor:
     if layer.sequence_parallel:
         return mappings.reduce_scatter_to_sequence_parallel_region(x, group=layer.tp_group)
-    return mappings.reduce_from_tensor_model_parallel_region(x, group=layer.tp_group) if layer.tp_group.size() > 1 else x
+    return (
+        mappings.reduce_from_tensor_model_parallel_region(x, group=layer.tp_group)
+        if layer.tp_group.size() > 1
+        else x
+    )

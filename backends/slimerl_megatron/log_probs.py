@@ -75,7 +75,14 @@ def _combine(local: tuple[Tensor, Tensor, Tensor], group: dist.ProcessGroup) -> 
 
 @fused
 def _to_gradient(
-    logits: Tensor, targets: Tensor, norm: Tensor, mean: Tensor, of_log_prob: Tensor, of_entropy: Tensor, *, scale: float
+    logits: Tensor,
+    targets: Tensor,
+    norm: Tensor,
+    mean: Tensor,
+    of_log_prob: Tensor,
+    of_entropy: Tensor,
+    *,
+    scale: float,
 ) -> None:
     """Overwrites the logits with their gradient."""
     scaled = logits.float() * scale

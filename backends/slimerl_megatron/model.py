@@ -8,7 +8,12 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer import (
+    ModuleSpec,
+    TransformerConfig,
+    TransformerLayer,
+    TransformerLayerSubmodules,
+)
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
@@ -56,7 +61,9 @@ def transformer_config(
     engine = config.model.transformer_impl == "transformer_engine"
     more: dict[str, Any] = {}
     if parallel.recompute_granularity == "full":
-        more |= parallel.model_dump(include={"recompute_granularity", "recompute_method", "recompute_num_layers"})
+        more |= parallel.model_dump(
+            include={"recompute_granularity", "recompute_method", "recompute_num_layers"}
+        )
     if model.experts:
         more |= {
             "num_moe_experts": model.experts,
@@ -103,7 +110,9 @@ def transformer_config(
         variable_seq_lengths=True,
         # The loss weights are already final, so gradients are summed over all ranks and never rescaled.
         calculate_per_token_loss=True,
-        finalize_model_grads_func=lambda chunks, tokens, **kwargs: finalize_model_grads(chunks, None, **kwargs),
+        finalize_model_grads_func=lambda chunks, tokens, **kwargs: finalize_model_grads(
+            chunks, None, **kwargs
+        ),
         **more,
     )
 

@@ -36,12 +36,18 @@ class Objectives:
 
     def policy(self, hidden: Tensor, batch: Packed) -> Outcome:
         config, inputs, hidden = self.setup.config, batch.loss_inputs(), self._all_tokens(hidden)
-        hooked = config.plugins.custom_tis_function_path or config.plugins.custom_pg_loss_reducer_function_path
+        hooked = (
+            config.plugins.custom_tis_function_path or config.plugins.custom_pg_loss_reducer_function_path
+        )
 
         def loss(log_probs: Tensor, entropy: Tensor, inputs: LossInputs) -> Sums:
             if hooked and batch.sequences:
-                return plugin_losses.policy_loss(self.setup, self.step, batch.sequences, log_probs, entropy, inputs)
-            return _weigh(LOSSES[config.algorithm.loss_type](log_probs, entropy, inputs, config.algorithm), inputs)
+                return plugin_losses.policy_loss(
+                    self.setup, self.step, batch.sequences, log_probs, entropy, inputs
+                )
+            return _weigh(
+                LOSSES[config.algorithm.loss_type](log_probs, entropy, inputs, config.algorithm), inputs
+            )
 
         if hooked or config.algorithm.advantage_estimator in SEQUENCE_LEVEL:
             # The loss needs whole sequences first, so the logits are computed twice.
@@ -76,7 +82,9 @@ class Objectives:
     def values(self, hidden: Tensor, batch: Packed) -> Outcome:
         # Every TP rank computes the same values, so their gradients must not be summed.
         hidden = self._all_tokens(hidden, sum_gradients=False)
-        values = batch.of_all_ranks(hidden[batch.rows].float() @ self.network.output_layer.value_weight.float())
+        values = batch.of_all_ranks(
+            hidden[batch.rows].float() @ self.network.output_layer.value_weight.float()
+        )
         if not torch.is_grad_enabled():
             return hidden.new_zeros(()), values, {}
         inputs = batch.loss_inputs()

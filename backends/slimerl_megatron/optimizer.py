@@ -15,10 +15,14 @@ from slimerl.errors import SlimerlError
 
 
 class Learner:
-    def __init__(self, network: Any, options: OptimizerOptions, lr: float, total_steps: int, on_host: bool) -> None:
+    def __init__(
+        self, network: Any, options: OptimizerOptions, lr: float, total_steps: int, on_host: bool
+    ) -> None:
         settings = network.config
         self.ddp = DistributedDataParallel(
-            settings, DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True), network
+            settings,
+            DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True),
+            network,
         )
         self.optimizer = get_megatron_optimizer(
             OptimizerConfig(

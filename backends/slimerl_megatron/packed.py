@@ -37,7 +37,9 @@ class Packed:
             routes={},
         )
         self.lengths = [len(sequence.targets) for sequence in sequences]
-        self.nodes = _join([path[s.targets - 1] for s, path in zip(sequences, tree.paths, strict=True)], np.int64)
+        self.nodes = _join(
+            [path[s.targets - 1] for s, path in zip(sequences, tree.paths, strict=True)], np.int64
+        )
         self.all_labels = _join([sequence.tokens[sequence.targets] for sequence in sequences], np.int64)
         mine = np.flatnonzero(self.nodes // block % ranks == deal.rank)
         self.mine = upload(mine, device)  # which loss tokens this CP rank predicts

@@ -16,7 +16,11 @@ from slimerl_megatron.packed import Packed
 
 
 def run_pass(
-    module: Any, batches: Iterator[Packed], count: int, objective: Callable[[Tensor, Packed], Outcome], train: bool
+    module: Any,
+    batches: Iterator[Packed],
+    count: int,
+    objective: Callable[[Tensor, Packed], Outcome],
+    train: bool,
 ) -> PassResult:
     """Nothing in the loop waits for the GPU, so each micro-batch is packed while the last one runs."""
 

@@ -49,13 +49,19 @@ class Rank:
         self.device = device.select(setup.plan.device)
         self.timeout = timedelta(minutes=self.config.faults.distributed_timeout_minutes)
         sizes = {name: size for name, size in self.plan.parallel if name.endswith("_parallel_size")}
-        parallel_state.initialize_model_parallel(**sizes, distributed_timeout_minutes=self.timeout.total_seconds() / 60)
-        self.save_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.config.faults.trainer_timeout))
+        parallel_state.initialize_model_parallel(
+            **sizes, distributed_timeout_minutes=self.timeout.total_seconds() / 60
+        )
+        self.save_group = dist.new_group(
+            backend="gloo", timeout=timedelta(seconds=self.config.faults.trainer_timeout)
+        )
         self._seed(0)
         if init := hook(self.config.plugins.custom_megatron_init_path):
             init(setup.args)
         self.models = {role: self._load(role, folder) for role, folder in setup.weights.items()}
-        self.gathered = Buckets(self.models["policy"].shards, self.config.weights.update_weight_buffer_size, self.save_group)
+        self.gathered = Buckets(
+            self.models["policy"].shards, self.config.weights.update_weight_buffer_size, self.save_group
+        )
         self.offloader = self._offloader() if self.plan.offload else None
         self.writers = {
             role: checkpoint.Writer(model.shards, model.learner, not self.config.checkpoint.no_save_optim)
@@ -83,11 +89,22 @@ class Rank:
         self._seed(step.number)
         learner.begin(step.number)
         if before := hook(self.config.plugins.custom_megatron_before_train_step_hook_path):
-            before(self.setup.args, step.rollout_id, step.index, [learner.ddp], learner.optimizer, learner.scheduler)
+            before(
+                self.setup.args,
+                step.rollout_id,
+                step.index,
+                [learner.ddp],
+                learner.optimizer,
+                learner.scheduler,
+            )
         custom = self.config.algorithm.loss_type == "custom_loss"
-        objective = objectives.values if role == "critic" else objectives.custom if custom else objectives.policy
+        objective = (
+            objectives.values if role == "critic" else objectives.custom if custom else objectives.policy
+        )
         with self._profile(role):
-            result = run_pass(learner.ddp, self._pack(role, step, batches), len(batches), objective, train=True)
+            result = run_pass(
+                learner.ddp, self._pack(role, step, batches), len(batches), objective, train=True
+            )
             result.stats = learner.finish() | device.take_peak_memory(self.device)
             device.synchronize(self.device)
         if role == "policy":
@@ -173,7 +190,9 @@ class Rank:
             lr = options.critic_lr if role == "critic" and options.critic_lr is not None else options.lr
             learner = Learner(network, options, lr, setup.total_steps, self.plan.optimizer_on_host)
         # Wrapping moved the parameters into one buffer, so the views are taken anew.
-        model = Model(architecture, network, Rope(architecture, self.device), shards(network, architecture), learner)
+        model = Model(
+            architecture, network, Rope(architecture, self.device), shards(network, architecture), learner
+        )
         if learner and role in setup.resumed:
             checkpoint.load_optimizer(model.shards, learner, folder)
         return model
@@ -182,7 +201,9 @@ class Rank:
         learners = [model.learner for model in self.models.values() if model.learner]
         tensors = {
             "weights": [shard.data for model in self.models.values() for shard in model.shards],
-            "optimizer": [x for learner in learners for _, _, state in learner.owned() for x in state.values()],
+            "optimizer": [
+                x for learner in learners for _, _, state in learner.owned() for x in state.values()
+            ],
             "gradients": [buffer for learner in learners for buffer in learner.gradients()],
         }
         return Offloader(tensors, self.plan.keep_host_buffers)
@@ -214,7 +235,11 @@ class Rank:
     def _profile(self, role: Role) -> Iterator[None]:
         self.policy_steps += role == "policy"
         # The first step compiles, so it is traced only if there is no other.
-        if not (self.config.debug.profile and role == "policy" and self.policy_steps == min(2, self.setup.total_steps)):
+        if not (
+            self.config.debug.profile
+            and role == "policy"
+            and self.policy_steps == min(2, self.setup.total_steps)
+        ):
             yield
             return
         with torch.profiler.profile() as trace:

@@ -48,7 +48,9 @@ class Shard:
             groups = self.data.unflatten(0, (model.kv_heads // self.ranks, -1))
             parts = list(groups.split([model.heads // model.kv_heads * size, size, size], dim=1))
         for name, part in zip(names, parts, strict=True):
-            yield self._piece(name, part, len(part) * part.shape[1] if self.weight.cut is Cut.QKV else len(part))
+            yield self._piece(
+                name, part, len(part) * part.shape[1] if self.weight.cut is Cut.QKV else len(part)
+            )
 
     def megatron(self) -> Iterator[Piece]:
         """Contiguous pieces, in the tensors of a Megatron checkpoint before its layer and expert axes."""
@@ -80,15 +82,24 @@ def shards(network: Any, model: Architecture) -> list[Shard]:
     for name, parameter in network.named_parameters():
         layer = None
         if match := re.match(r"decoder\.layers\.(\d+)\.(.*)", name):
-            layer, name = network.decoder.layers[int(match[1])].layer_number - 1, "decoder.layers.{layer}." + match[2]
+            layer, name = (
+                network.decoder.layers[int(match[1])].layer_number - 1,
+                "decoder.layers.{layer}." + match[2],
+            )
         tied = name == OUTPUT and model.tied
         weight = table[EMBEDDING if tied else name]
         if parameter.ndim == 3:
             group = parallel_state.get_expert_tensor_parallel_group()
             first = parallel_state.get_expert_model_parallel_rank() * len(parameter)
             for i, data in enumerate(parameter.data):
-                found.append(Shard(weight, parameter, data, layer, first + i, group.rank(), group.size(), False, model))
+                found.append(
+                    Shard(weight, parameter, data, layer, first + i, group.rank(), group.size(), False, model)
+                )
         else:
             copy = tied or (weight.cut is Cut.WHOLE and tensor.rank() > 0)
-            found.append(Shard(weight, parameter, parameter.data, layer, None, tensor.rank(), tensor.size(), copy, model))
+            found.append(
+                Shard(
+                    weight, parameter, parameter.data, layer, None, tensor.rank(), tensor.size(), copy, model
+                )
+            )
     return found

@@ -29,7 +29,9 @@ def assign_advantages(
 
     advantages = []
     for sequence, reward, penalty in zip(sequences, rewards, penalties, strict=True):
-        advantage, returns = estimator.credit(Trajectory(reward, penalty, sequence.columns.get("values")), options)
+        advantage, returns = estimator.credit(
+            Trajectory(reward, penalty, sequence.columns.get("values")), options
+        )
         sequence.columns["returns"] = returns.astype(np.float32)
         advantages.append(advantage)
     if estimator.whiten or options.normalize_advantages:

@@ -76,7 +76,9 @@ def policy_gradient(log_probs: Tensor, batch: LossInputs, options: AlgorithmOpti
     return surrogate(log_probs, log_ratio, batch, options) | {"ppo_kl": -log_ratio}
 
 
-def truncated_importance(log_probs: Tensor, batch: LossInputs, options: AlgorithmOptions) -> tuple[Tensor, Terms]:
+def truncated_importance(
+    log_probs: Tensor, batch: LossInputs, options: AlgorithmOptions
+) -> tuple[Tensor, Terms]:
     assert batch.rollout_log_probs is not None
     old = log_probs.detach() if batch.log_probs is None else batch.log_probs
     ratio = (old - batch.rollout_log_probs).exp()

@@ -15,13 +15,17 @@ def to_sequences(samples: list[Sample], model: Architecture, needed: dict[str, s
     for i, sample in enumerate(samples):
         key = i if sample.rollout_id is None else (sample.group_index, sample.rollout_id)
         try:
-            sequences.append(_convert(sample, i, trajectories.setdefault(key, len(trajectories)), model, needed))
+            sequences.append(
+                _convert(sample, i, trajectories.setdefault(key, len(trajectories)), model, needed)
+            )
         except ValueError as error:
             raise UsageError(f"sample {i if sample.index is None else sample.index}: {error}") from None
     return sequences
 
 
-def _convert(sample: Sample, index: int, trajectory: int, model: Architecture, needed: dict[str, str]) -> Sequence:
+def _convert(
+    sample: Sample, index: int, trajectory: int, model: Architecture, needed: dict[str, str]
+) -> Sequence:
     tokens, length = np.asarray(sample.tokens, np.int64), sample.response_length
     if sample.group_index is None:
         raise ValueError("it has no group_index, and groups are never guessed from position")
@@ -42,7 +46,9 @@ def _convert(sample: Sample, index: int, trajectory: int, model: Architecture, n
     if ((mask != 0) & (mask != 1)).any():
         raise ValueError("loss_mask may hold only 0 and 1")
     kept = np.flatnonzero(mask * (not sample.remove_sample))
-    sequence = Sequence(index, sample.group_index, trajectory, tokens.astype(np.int32), kept + len(tokens) - length, length)
+    sequence = Sequence(
+        index, sample.group_index, trajectory, tokens.astype(np.int32), kept + len(tokens) - length, length
+    )
     for name, flag in needed.items():
         if len(kept) and getattr(sample, name) is None:
             raise ValueError(f"it has no {name}, which {flag} needs")
@@ -52,7 +58,9 @@ def _convert(sample: Sample, index: int, trajectory: int, model: Architecture, n
         elif getattr(sample, name) is not None:
             sequence.columns[name] = over_response(name)[kept]
     if "rollout_routed_experts" in needed and len(kept):
-        routes = np.asarray(sample.rollout_routed_experts, np.int16).reshape(-1, model.layers, model.experts_per_token)
+        routes = np.asarray(sample.rollout_routed_experts, np.int16).reshape(
+            -1, model.layers, model.experts_per_token
+        )
         if len(routes) < sequence.targets[-1]:
             raise ValueError(f"rollout_routed_experts covers {len(routes)} of {sequence.targets[-1]} tokens")
         sequence.routes = routes

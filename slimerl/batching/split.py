@@ -38,7 +38,9 @@ def split_step(sequences: list[Sequence], ranks: int, packing: Packing, cost: Co
         cut = [chunk for chunk in chunks if not any(chunk is each for each in busy)]
         for chunk in busy:
             half = len(chunk.sequences) // 2
-            cut += _chunks(chunk.sequences[:half], packing, cost) + _chunks(chunk.sequences[half:], packing, cost)
+            cut += _chunks(chunk.sequences[:half], packing, cost) + _chunks(
+                chunk.sequences[half:], packing, cost
+            )
         trial = _balance(cut, ranks)
         if len(cut) == len(chunks) or max(map(_work, trial)) > max(map(_work, shares)):
             break

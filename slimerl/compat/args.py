@@ -22,7 +22,12 @@ def plugin_args(config: Config, **resolved: Any) -> Namespace:
         values["sglang_" + name.replace("-", "_")] = _typed(words)
     for name in INVERTED:
         values[name] = not values[f"disable_{name}"]
-    for name in ("rollout_stop", "rollout_stop_token_ids", "eval_prompt_data", "rollout_external_engine_addrs"):
+    for name in (
+        "rollout_stop",
+        "rollout_stop_token_ids",
+        "eval_prompt_data",
+        "rollout_external_engine_addrs",
+    ):
         values[name] = values[name] or None
     if len(values["prompt_data"]) <= 1:
         values["prompt_data"] = next(iter(values["prompt_data"]), None)

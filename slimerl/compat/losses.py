@@ -28,12 +28,19 @@ class Responses:
 
 
 def policy_loss(
-    setup: TrainerSetup, step: Step, sequences: MicroBatch, log_probs: Tensor, entropy: Tensor, inputs: losses.LossInputs
+    setup: TrainerSetup,
+    step: Step,
+    sequences: MicroBatch,
+    log_probs: Tensor,
+    entropy: Tensor,
+    inputs: losses.LossInputs,
 ) -> dict[str, Tensor]:
     options, plugins = setup.config.algorithm, setup.config.plugins
     responses, weights = Responses(sequences, log_probs.device), inputs.weights
     custom_tis = hook(plugins.custom_tis_function_path)
-    terms = losses.policy_loss(log_probs, entropy, inputs, options.model_copy(update={"use_tis": options.use_tis and not custom_tis}))
+    terms = losses.policy_loss(
+        log_probs, entropy, inputs, options.model_copy(update={"use_tis": options.use_tis and not custom_tis})
+    )
     sums = {name: term @ weights for name, term in terms.items()}
     rest = losses.regularisers(log_probs, entropy, inputs, options)["loss"] @ weights
     pg_loss, masks = responses.flat(terms["pg_loss"]), responses.loss_masks
@@ -42,7 +49,9 @@ def policy_loss(
         pg_loss, masks, metrics = custom_tis(
             args=setup.args,
             pg_loss=pg_loss,
-            train_log_probs=responses.each(log_probs.detach() if inputs.log_probs is None else inputs.log_probs),
+            train_log_probs=responses.each(
+                log_probs.detach() if inputs.log_probs is None else inputs.log_probs
+            ),
             rollout_log_probs=responses.each(inputs.rollout_log_probs),
             loss_masks=masks,
             total_lengths=responses.total_lengths,
@@ -50,7 +59,9 @@ def policy_loss(
         )
         sums |= {name: value.float() @ responses.flat(weights) for name, value in metrics.items()}
     if make_reducer := hook(plugins.custom_pg_loss_reducer_function_path):
-        reduce = make_reducer(responses.total_lengths, responses.lengths, masks, options.calculate_per_token_loss)
+        reduce = make_reducer(
+            responses.total_lengths, responses.lengths, masks, options.calculate_per_token_loss
+        )
         sums["pg_loss"] = reduce(pg_loss) / step.normalizer
     else:
         sums["pg_loss"] = (pg_loss * torch.cat(masks)) @ responses.flat(weights)
@@ -64,15 +75,21 @@ def custom_loss(setup: TrainerSetup, step: Step, sequences: MicroBatch, logits: 
     tokens = [torch.tensor(sequence.tokens, dtype=torch.long, device=device) for sequence in sequences]
     batch: dict[str, Any] = {
         "unconcat_tokens": tokens,
-        "tokens": torch.nn.functional.pad(torch.cat(tokens), (0, logits.shape[1] - sum(responses.total_lengths)))[None],
+        "tokens": torch.nn.functional.pad(
+            torch.cat(tokens), (0, logits.shape[1] - sum(responses.total_lengths))
+        )[None],
         "total_lengths": responses.total_lengths,
         "response_lengths": responses.lengths,
         "loss_masks": responses.loss_masks,
     }
     for name in sequences[0].columns:
-        batch[name] = responses.each(torch.cat([torch.tensor(s.columns[name]) for s in sequences]).float().to(device))
+        batch[name] = responses.each(
+            torch.cat([torch.tensor(s.columns[name]) for s in sequences]).float().to(device)
+        )
     weights = torch.cat([torch.full((len(s.targets),), s.weight * step.normalizer) for s in sequences])
     weights = responses.flat(weights.to(device))
     function = load_function(setup.config.plugins.custom_loss_function_path)
     loss, metrics = function(setup.args, batch, logits, lambda values: (values * weights).sum())
-    return {name: torch.as_tensor(value) / step.normalizer for name, value in (metrics | {"loss": loss}).items()}
+    return {
+        name: torch.as_tensor(value) / step.normalizer for name, value in (metrics | {"loss": loss}).items()
+    }

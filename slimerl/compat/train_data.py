@@ -29,7 +29,9 @@ def samples_from(data: dict[str, Any], originals: list[Sample]) -> list[Sample]:
     by_index = {sample.index: sample for sample in originals}
     samples = []
     for i in range(len(data["tokens"])):
-        sample = Sample(**{field: data[key][i] for key, field in SAMPLE_FIELDS.items() if data.get(key) is not None})
+        sample = Sample(
+            **{field: data[key][i] for key, field in SAMPLE_FIELDS.items() if data.get(key) is not None}
+        )
         original = by_index.get(sample.index) if sample.index is not None else None
         sample.group_index = original.group_index if original else 0
         if original and original.response_length == sample.response_length:
@@ -65,7 +67,11 @@ def take_edits(data: dict[str, Any], sequences: list[Sequence]) -> None:
         places, mask = sequence.response_targets, np.asarray(data["loss_masks"][i]) != 0
         kept = mask[places]
         if mask.sum() != kept.sum():
-            raise UsageError("--rollout-data-postprocess-path may clear entries of loss_masks, but not set any")
+            raise UsageError(
+                "--rollout-data-postprocess-path may clear entries of loss_masks, but not set any"
+            )
         for name, column in sequence.columns.items():
-            sequence.columns[name] = (np.asarray(data[name][i], np.float32)[places] if name in data else column)[kept]
+            sequence.columns[name] = (
+                np.asarray(data[name][i], np.float32)[places] if name in data else column
+            )[kept]
         sequence.targets = sequence.targets[kept]

@@ -89,13 +89,17 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
         yield "--loss-type custom_loss needs --custom-loss-function-path"
     if not algorithm.uses_advantages and (idle := changed & {"kl_coef", "use_opd", "advantage_estimator"}):
         yield f"{flag(idle.pop())} changes advantages, and this loss has none"
-    if algorithm.eps_clip_c is not None and (algorithm.eps_clip_c <= 1 or algorithm.advantage_estimator == "cispo"):
+    if algorithm.eps_clip_c is not None and (
+        algorithm.eps_clip_c <= 1 or algorithm.advantage_estimator == "cispo"
+    ):
         yield "--eps-clip-c must be above 1, and does not apply to cispo"
     if algorithm.opd_type and (algorithm.opd_type == "megatron") != bool(algorithm.opd_teacher_load):
         yield "--opd-type megatron takes --opd-teacher-load, and --opd-type sglang takes --rm-url"
     if (algorithm.use_routing_replay or algorithm.use_rollout_routing_replay) and not model.experts:
         yield "routing replay needs a model with experts"
-    if max(optimizer.min_lr, optimizer.lr_warmup_init) > min(optimizer.lr, optimizer.critic_lr or optimizer.lr):
+    if max(optimizer.min_lr, optimizer.lr_warmup_init) > min(
+        optimizer.lr, optimizer.critic_lr or optimizer.lr
+    ):
         yield "--min-lr and --lr-warmup-init cannot be above --lr or --critic-lr"
     if optimizer.lr_decay_style == "WSD" and not optimizer.lr_wsd_decay_iters:
         yield "--lr-decay-style WSD needs --lr-wsd-decay-iters"
@@ -105,7 +109,10 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
         yield f"--over-sampling-batch-size {over} is below --rollout-batch-size {batch.rollout_batch_size}"
     if (context := config.sampling.rollout_max_context_len or 0) > longest_context(model):
         yield f"--rollout-max-context-len {context} is above the model's {longest_context(model)} positions"
-    if "{rollout_id}" not in (config.debug.save_debug_rollout_data or "{rollout_id}") and batch.num_rollout != 1:
+    if (
+        "{rollout_id}" not in (config.debug.save_debug_rollout_data or "{rollout_id}")
+        and batch.num_rollout != 1
+    ):
         yield "--save-debug-rollout-data must contain {rollout_id}, or each rollout would overwrite the last"
     addresses = config.engine.rollout_external_engine_addrs
     for address in addresses:

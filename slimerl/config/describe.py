@@ -7,7 +7,10 @@ from slimerl.config.plan import Plan, Slot
 def describe(plan: Plan) -> str:
     model = plan.model
     rows = [
-        ("model", f"{model.family}, {model.parameters / 1e6:,.1f}M parameters, {plan.dtype} on {plan.device}"),
+        (
+            "model",
+            f"{model.family}, {model.parameters / 1e6:,.1f}M parameters, {plan.dtype} on {plan.device}",
+        ),
         ("samples", f"from {plan.source}, up to {plan.max_context} tokens"),
         ("placement", _needed(plan)),
     ]
@@ -48,10 +51,10 @@ def describe(plan: Plan) -> str:
 
 def fits(plan: Plan, hardware: Hardware) -> bool:
     """Whether the bundles fit on the nodes. A private cluster has as many CPU slots as it needs."""
-    if plan.resource == "CPU" and not hardware.shared:
-        return plan.device == "cpu" or hardware.gpus > 0
+    if plan.reservation.resource == "CPU" and not hardware.shared:
+        return plan.device == "cpu" or hardware.gpus > 0 or not plan.reservation.bundles
     free = _capacity(plan, hardware)
-    for bundle in sorted(plan.bundles, reverse=True):
+    for bundle in sorted(plan.reservation.bundles, reverse=True):
         free.sort()
         node = next((i for i, room in enumerate(free) if room >= bundle), None)
         if node is None:
@@ -80,8 +83,12 @@ def _capacity(plan: Plan, hardware: Hardware) -> list[int]:
 
 
 def _needed(plan: Plan) -> str:
-    parts = f" ({' + '.join(map(str, plan.bundles))}, each part on one node)" if len(plan.bundles) > 1 else ""
-    return f"{sum(plan.bundles)} {plan.resource}s{parts}"
+    parts = (
+        f" ({' + '.join(map(str, plan.reservation.bundles))}, each part on one node)"
+        if len(plan.reservation.bundles) > 1
+        else ""
+    )
+    return f"{sum(plan.reservation.bundles)} {plan.reservation.resource}s{parts}"
 
 
 def _slots(slots: tuple[Slot, ...]) -> str:

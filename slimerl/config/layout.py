@@ -108,7 +108,9 @@ def stage_layers(parallel: ParallelOptions, layers: int) -> list[int]:
     first = [count] if (count := parallel.decoder_first_pipeline_num_layers) else []
     last = [count] if (count := parallel.decoder_last_pipeline_num_layers) else []
     if stages == 1 and (first or last):
-        raise UsageError("--decoder-first/last-pipeline-num-layers need --pipeline-model-parallel-size above 1")
+        raise UsageError(
+            "--decoder-first/last-pipeline-num-layers need --pipeline-model-parallel-size above 1"
+        )
     others, left = stages - len(first + last), layers - sum(first + last)
     counts = first + [left // max(others, 1)] * others + last
     if sum(counts) != layers or min(counts) < 1:

@@ -20,6 +20,24 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Reservation:
+    """What a job takes from Ray."""
+
+    device: Device
+    bundles: tuple[int, ...]  # slots in each
+    spread: bool = False  # over nodes, where there is a choice
+    single_gpu: bool = False
+
+    @property
+    def resource(self) -> str:
+        return "GPU" if self.device == "cuda" and not self.single_gpu else "CPU"
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [Slot(bundle, index) for bundle, size in enumerate(self.bundles) for index in range(size)]
+
+
+@dataclass(frozen=True)
 class Environment:
     variables: dict[str, str]
     memory_saver: bool = False  # torch_memory_saver joins whatever LD_PRELOAD the node has
@@ -65,6 +83,7 @@ class EnginePlan:
 class GenerationPlan:
     engines: tuple[EnginePlan, ...]
     offload: bool
+    start_after_trainer: bool  # an engine sizes its cache by the GPU memory that it finds free
     staleness: int
     remote_teacher: bool
     server_flags: dict[str, tuple[str, ...]]
@@ -90,9 +109,7 @@ class Plan:
     model: Architecture
     max_context: int
     source: Source
-    bundles: tuple[int, ...]  # slots in each
-    spread: bool
-    single_gpu: bool
+    reservation: Reservation
     trainer: TrainerPlan | None
     generation: GenerationPlan | None
     memory: dict[str, Memory]
@@ -102,11 +119,6 @@ class Plan:
     @property
     def dtype(self) -> str:
         return dtype_on(self.device)
-
-    @property
-    def resource(self) -> str:
-        """What a slot takes from Ray."""
-        return "GPU" if self.device == "cuda" and not self.single_gpu else "CPU"
 
 
 def dtype_on(device: Device) -> str:

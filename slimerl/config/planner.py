@@ -18,6 +18,7 @@ from slimerl.config.plan import (
     Memory,
     Packing,
     Plan,
+    Reservation,
     Source,
     TrainerPlan,
     Transport,
@@ -71,14 +72,17 @@ class _Planner:
         warnings = memory_warnings(memory, trainer, generation, self.device, self.hardware)
         if trainer and generation:
             warnings += self._learning_warnings()
+        spread = config.cluster.actor_num_nodes > 1 or any(
+            s[0].bundle != s[-1].bundle for s in layout.engines
+        )
         return Plan(
             device=self.device,
             model=self.model,
             max_context=self.context,
             source=self.source,
-            bundles=layout.bundles,
-            spread=config.cluster.actor_num_nodes > 1 or any(s[0].bundle != s[-1].bundle for s in layout.engines),
-            single_gpu=config.debug.debug_single_gpu and self.device == "cuda",
+            reservation=Reservation(
+                self.device, layout.bundles, spread, config.debug.debug_single_gpu and self.device == "cuda"
+            ),
             trainer=trainer,
             generation=generation,
             memory=memory,
@@ -120,7 +124,12 @@ class _Planner:
             raise UsageError("--colocate cannot be used with --rollout-external-engine-addrs")
         if not layout.trainer and self.source != "engines":
             raise UsageError("--debug-rollout-only has nothing to generate under --loss-type sft_loss")
-        if not trains and self.source == "engines" and not self.changed & {"eval_prompt_data", "eval_config", "eval_function_path", "rollout_function_path", "save_hf"}:
+        if (
+            not trains
+            and self.source == "engines"
+            and not self.changed
+            & {"eval_prompt_data", "eval_config", "eval_function_path", "rollout_function_path", "save_hf"}
+        ):
             raise UsageError("--num-rollout 0 only evaluates, and needs --eval-prompt-data or --eval-config")
         if self.source != "engines":
             self._unused("this mode has no engine", "rollout_num_gpus", "rollout_num_gpus_per_engine", "colocate",
@@ -131,7 +140,9 @@ class _Planner:
         if config.server_flags and not layout.engines:
             self.notes.append("--sglang-* flags: not used, as this run starts no engine")
         if self.source == "replay":
-            self._unused("this is a replay", "prompt_data", "rollout_function_path", "rm_type", "custom_rm_path")
+            self._unused(
+                "this is a replay", "prompt_data", "rollout_function_path", "rm_type", "custom_rm_path"
+            )
         if not layout.trainer:
             self._unused("this mode has no trainer", "actor_num_nodes", "actor_num_gpus_per_node", "colocate",
                 "save", "save_hf", "load", "ref_load", "check_weight_update_equal", "profile")  # fmt: skip
@@ -196,7 +207,9 @@ class _Planner:
             self._unused("the TP size is 1", "sequence_parallel")
         elif self.model.experts and not parallel.sequence_parallel:
             self.notes.append("sequence parallelism is on: experts need it under TP")
-        update: dict[str, object] = {"sequence_parallel": split and bool(parallel.sequence_parallel or self.model.experts)}
+        update: dict[str, object] = {
+            "sequence_parallel": split and bool(parallel.sequence_parallel or self.model.experts)
+        }
         if not self.model.experts:
             self._unused("the model has no experts", "expert_tensor_parallel_size")
             update["expert_tensor_parallel_size"] = 1
@@ -208,7 +221,10 @@ class _Planner:
 
     def _packing(self) -> Packing:
         batch = self.config.batch
-        exact = not (causes := self.changed & {"hidden_dropout", "use_rollout_routing_replay", "custom_loss_function_path"})
+        exact = not (
+            causes := self.changed
+            & {"hidden_dropout", "use_rollout_routing_replay", "custom_loss_function_path"}
+        )
         if not exact:
             self.notes.append(f"prefix sharing is off: it would change the result under {flag(min(causes))}")
         if batch.use_dynamic_batch_size:
@@ -260,14 +276,24 @@ class _Planner:
         def transport(colocated: bool) -> Transport | None:
             if trainer is None:
                 return None
-            return "disk" if config.weights.update_weight_transport == "disk" else "ipc" if colocated else "broadcast"
+            return (
+                "disk"
+                if config.weights.update_weight_transport == "disk"
+                else "ipc"
+                if colocated
+                else "broadcast"
+            )
 
-        engines = [EnginePlan(f"engine-{i}", (), a, transport(False), False) for i, a in enumerate(self.external)]
+        engines = [
+            EnginePlan(f"engine-{i}", (), a, transport(False), False) for i, a in enumerate(self.external)
+        ]
         for i, slots in enumerate(self.layout.engines):
             colocated = slots[0] in self.layout.trainer
             engines.append(EnginePlan(f"engine-{i}", slots, None, transport(colocated), colocated))
         per_engine = len(engines[0].slots) or 1
-        if self.model.heads % per_engine or (self.model.kv_heads % per_engine and per_engine % self.model.kv_heads):
+        if self.model.heads % per_engine or (
+            self.model.kv_heads % per_engine and per_engine % self.model.kv_heads
+        ):
             raise UsageError(f"--rollout-num-gpus-per-engine {per_engine} does not divide the model's heads")
         if config.debug.debug_single_gpu and self.device == "cuda" and per_engine > 1:
             raise UsageError("--debug-single-gpu needs --rollout-num-gpus-per-engine 1")
@@ -285,12 +311,15 @@ class _Planner:
         elif trainer and self.takes_turns:
             free = (self.hardware.largest.gpu_memory or 80 * GIB) - CUDA_CONTEXTS
             free -= 0 if trainer.offload else memory["trainer"].resident
-            needed = 0 if offload else memory["trainer"].peak if trainer.offload else memory["trainer"].working
+            needed = (
+                0 if offload else memory["trainer"].peak if trainer.offload else memory["trainer"].working
+            )
             ours["mem-fraction-static"] = (f"{max(0.1, ENGINE_SHARE - needed / max(free, 1)):.2f}",)
         staleness = config.weights.max_weight_staleness
         return GenerationPlan(
             engines=tuple(engines),
             offload=offload,
+            start_after_trainer=self.takes_turns or (self.device == "cuda" and config.debug.debug_single_gpu),
             staleness=int(self.asynchronous) if staleness is None else staleness,
             remote_teacher=config.algorithm.use_opd and not config.algorithm.opd_teacher_load,
             server_flags=server_flags(config.server_flags, self.device, self.context, ours),
@@ -305,7 +334,17 @@ class _Planner:
                 "trainer's log-probs, like theirs, are over the whole vocabulary"
             )
         baseline = algorithm.advantage_estimator not in ("ppo", "reinforce_plus_plus")
-        own_rewards = self.changed & {"disable_rewards_normalization", "use_opd", "custom_reward_post_process_path", "loss_type"}
-        if self.config.batch.n_samples_per_prompt == 1 and self.config.batch.num_rollout != 0 and baseline and not own_rewards:
+        own_rewards = self.changed & {
+            "disable_rewards_normalization",
+            "use_opd",
+            "custom_reward_post_process_path",
+            "loss_type",
+        }
+        if (
+            self.config.batch.n_samples_per_prompt == 1
+            and self.config.batch.num_rollout != 0
+            and baseline
+            and not own_rewards
+        ):
             warnings.append("--n-samples-per-prompt is 1, so each advantage is 0 and nothing is learned")
         return warnings

@@ -1,8 +1,8 @@
 """The --save folder: which checkpoints it holds, and how a new one becomes visible all at once.
 
-    latest_checkpointed_iteration.txt          the rollout id; written last
-    iter_0000007/                              the trainer's files, and slimerl.json, which lists them
-    rollout/global_dataset_state_dict_7.pt     the data position, pending groups and random state
+latest_checkpointed_iteration.txt          the rollout id; written last
+iter_0000007/                              the trainer's files, and slimerl.json, which lists them
+rollout/global_dataset_state_dict_7.pt     the data position, pending groups and random state
 """
 
 import json
@@ -47,7 +47,9 @@ def latest_folder(root: Path) -> Path | None:
     name = (root / TRACKER).read_text("utf-8-sig", "replace").strip()
     folder = root / (f"iter_{int(name):07}" if name.isdecimal() else "release")
     if not re.fullmatch(r"\d+|release", name) or not (folder / ".metadata").exists():
-        raise UsageError(f"the checkpoint in {root} is damaged: {TRACKER} says {name[:40]!r}, which is not there")
+        raise UsageError(
+            f"the checkpoint in {root} is damaged: {TRACKER} says {name[:40]!r}, which is not there"
+        )
     return folder
 
 

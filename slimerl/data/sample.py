@@ -86,7 +86,9 @@ class Sample:
         return self.status not in (Status.PENDING, Status.ABORTED)
 
     def get_reward_value(self, args: Any) -> Any:
-        return self.reward[args.reward_key] if args.reward_key and isinstance(self.reward, dict) else self.reward
+        return (
+            self.reward[args.reward_key] if args.reward_key and isinstance(self.reward, dict) else self.reward
+        )
 
     def score(self, key: str | None) -> float | None:
         """The reward as a number. None if it is missing or not finite: such a sample is not trained."""

@@ -36,7 +36,9 @@ COLUMN_METRICS = ("log_probs", "ref_log_probs", "rollout_log_probs", "teacher_lo
 
 
 class Passes(Protocol):
-    async def run(self, method: str, role: Role, step: Step, shares: list[list[MicroBatch]]) -> PassResult: ...
+    async def run(
+        self, method: str, role: Role, step: Step, shares: list[list[MicroBatch]]
+    ) -> PassResult: ...
 
 
 @dataclass
@@ -66,7 +68,9 @@ class Update:
         options, plugins = self.config.algorithm, self.config.plugins
         samples, raw, given = self._rewards(samples)
         sequences = to_sequences(samples, self.plan.model, self._needed_fields())
-        steps = trainer.steps_per_rollout or max(1, len(samples) // (self.config.batch.global_batch_size or 1))
+        steps = trainer.steps_per_rollout or max(
+            1, len(samples) // (self.config.batch.global_batch_size or 1)
+        )
 
         def assign() -> np.ndarray:
             if not (options.uses_advantages and sequences):
@@ -102,9 +106,14 @@ class Update:
             samples = [sample for sample in samples if sample.reward is not None]
             raw, given = process(self.args, samples)
             if not len(raw) == len(given) == len(samples):
-                raise UsageError(f"--custom-reward-post-process-path must return two lists of {len(samples)} rewards")
+                raise UsageError(
+                    f"--custom-reward-post-process-path must return two lists of {len(samples)} rewards"
+                )
         else:
-            raw = [sample.score(config.reward.reward_key) if config.algorithm.uses_advantages else 0.0 for sample in samples]
+            raw = [
+                sample.score(config.reward.reward_key) if config.algorithm.uses_advantages else 0.0
+                for sample in samples
+            ]
         limit = config.sampling.rollout_max_response_len or 0
         penalties = [overlong_penalty(sample.response_length, limit, config.algorithm) for sample in samples]
         shaped = np.array(raw, float) - penalties  # None becomes NaN
@@ -132,9 +141,17 @@ class Update:
             if trainer.skip_zero_advantages:
                 # If none is left, one group still runs: it measures the gap.
                 useful = [sequence for sequence in computed if sequence.columns["advantages"].any()]
-                computed = useful or [sequence for sequence in computed if sequence.group == computed[0].group]
-            shares = split_step(computed, trainer.data_parallel, trainer.packing, self.plan.model.forward_flops)
-            parts.append(_Part(Step(self.rollout_id, i, self.first_step + i, batch.normalizer), batch, computed, shares))
+                computed = useful or [
+                    sequence for sequence in computed if sequence.group == computed[0].group
+                ]
+            shares = split_step(
+                computed, trainer.data_parallel, trainer.packing, self.plan.model.forward_flops
+            )
+            parts.append(
+                _Part(
+                    Step(self.rollout_id, i, self.first_step + i, batch.normalizer), batch, computed, shares
+                )
+            )
         return parts
 
     async def _score(self, part: _Part, critic_only: bool) -> None:
@@ -170,12 +187,16 @@ class Update:
         if part.computed and not critic_only:
             result = await self._pass("train", "policy", part, "actor_train")
             share = _weight(part.computed) / _weight(part.batch.sequences)
-            metrics |= {name: total / share if name in DIAGNOSTICS else total for name, total in result.sums.items()}
+            metrics |= {
+                name: total / share if name in DIAGNOSTICS else total for name, total in result.sums.items()
+            }
             metrics |= result.stats
             for sequence in part.computed if part.step.index == 0 else ():
                 sequence.columns.setdefault("log_probs", result.outputs[sequence.index])
         if part.computed and self.config.algorithm.use_opd:
-            metrics["opd_reverse_kl"] = sum(s.weight * float(s.columns["opd_reverse_kl"].sum()) for s in part.computed)
+            metrics["opd_reverse_kl"] = sum(
+                s.weight * float(s.columns["opd_reverse_kl"].sum()) for s in part.computed
+            )
         named = {f"train/{name}": value for name, value in metrics.items()}
         return {"train/step": part.step.number} | named | gap_metric(part.computed)
 
@@ -184,7 +205,9 @@ class Update:
         result = await self.trainer.run(method, role, part.step, part.shares)
         self.seconds[phase] += time.perf_counter() - start  # type: ignore[assignment]
         tokens, attended, loss_tokens = (int(result.sums.pop(name)) for name in COUNTS)
-        self.work[phase] += self.plan.model.forward_flops(tokens, attended, loss_tokens) * (3 if method == "train" else 1)
+        self.work[phase] += self.plan.model.forward_flops(tokens, attended, loss_tokens) * (
+            3 if method == "train" else 1
+        )
         self.work["computed"] += tokens * (phase == "actor_train")
         self.work["peak_memory"] = max(self.work["peak_memory"], int(result.stats.pop("peak_memory", 0)))
         return result

@@ -10,7 +10,9 @@ from tests import oracle, ranks, tiny
 pytestmark = pytest.mark.e2e
 
 ROLLOUTS = [oracle.rollout(0), oracle.rollout(1)]
-TP, PP, CP, EP = (f"--{name}-parallel-size 2" for name in ("tensor-model", "pipeline-model", "context", "expert-model"))
+TP, PP, CP, EP = (
+    f"--{name}-parallel-size 2" for name in ("tensor-model", "pipeline-model", "context", "expert-model")
+)
 SMALL = "--max-tokens-per-gpu 48 --log-probs-chunk-size 16"
 
 
@@ -69,7 +71,9 @@ def test_several_steps_at_a_temperature(tiny_model, tmp_path):
 
 def test_ranks_with_no_loss_token_add_zero(tiny_model, tmp_path):
     samples = oracle.rollout(0, sizes=[2], prompt=1)
-    metrics = ranks.train(tiny_model("qwen3_moe"), f"--actor-num-gpus-per-node 6 {CP} {EP}", [samples], tmp_path)
+    metrics = ranks.train(
+        tiny_model("qwen3_moe"), f"--actor-num-gpus-per-node 6 {CP} {EP}", [samples], tmp_path
+    )
     trained, norms = oracle.grpo(tiny_model("qwen3_moe"), [samples])
     assert metrics[0]["train/grad_norm"] == pytest.approx(norms[0], rel=1e-4)
     assert oracle.weight_error(trained, tmp_path) < 1e-4
@@ -89,7 +93,13 @@ def test_every_token_masked_skips_the_step(tiny_model, tmp_path):
     [
         {"rope_type": "linear", "factor": 2.0},
         {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
-        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
     ],
     ids=lambda scaling: scaling["rope_type"],
 )
@@ -97,7 +107,11 @@ def test_rope_scaling_past_position_200(tmp_path, scaling, nested):
     model = tiny.model(tmp_path, "llama", head_dim=16)
     config = json.loads((model / "config.json").read_text())
     del config["rope_parameters"]
-    config |= {"rope_parameters": scaling | {"rope_theta": 500.0}} if nested else {"rope_scaling": scaling, "rope_theta": 500.0}
+    config |= (
+        {"rope_parameters": scaling | {"rope_theta": 500.0}}
+        if nested
+        else {"rope_scaling": scaling, "rope_theta": 500.0}
+    )
     (model / "config.json").write_text(json.dumps(config))
     samples, network = oracle.rollout(0, sizes=[4], prompt=300), oracle.load(model)
     for sample in samples:

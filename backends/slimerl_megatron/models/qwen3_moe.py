@@ -23,7 +23,9 @@ EXPERT = "mlp.experts.{expert}."
 EXPERTS = (
     in_layer("pre_mlp_layernorm.weight", Cut.WHOLE, "post_attention_layernorm.weight"),
     in_layer("mlp.router.weight", Cut.WHOLE, "mlp.gate.weight"),
-    in_layer("mlp.experts.linear_fc1.weight", Cut.ROWS, EXPERT + "gate_proj.weight", EXPERT + "up_proj.weight"),
+    in_layer(
+        "mlp.experts.linear_fc1.weight", Cut.ROWS, EXPERT + "gate_proj.weight", EXPERT + "up_proj.weight"
+    ),
     in_layer("mlp.experts.linear_fc2.weight", Cut.COLUMNS, EXPERT + "down_proj.weight"),
 )
 

@@ -6,7 +6,6 @@ Each engine has a group and a thread of its own, so a dead one holds up neither 
 import contextlib
 import os
 import queue
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,17 +17,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
+from slimerl.cluster.network import open_store
 from slimerl_megatron.device import synchronize
+
+DRAIN_SECONDS = 60  # for a broadcast that the engine has already acknowledged
 
 
 class Link:
-    def __init__(self, name: str, address: str, receivers: int, device: torch.device, timeout: timedelta) -> None:
+    def __init__(
+        self, name: str, address: str, receivers: int, device: torch.device, timeout: timedelta
+    ) -> None:
         self.device, self.timeout = device, timeout
-        listener = socket.create_server((address, 0))
-        self.port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            address, self.port, receivers + 1, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        store = open_store(address, receivers + 1, timeout)
+        self.port = store.port
         self.group: Any = None
         self.sent: dict[int, Future[None]] = {}
         self._work: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
@@ -42,7 +43,7 @@ class Link:
         """Until the buffer may be written again. The engine's reply is what tells of a failure."""
         if sent := self.sent.pop(slot, None):
             with contextlib.suppress(Exception):
-                sent.result(self.timeout.total_seconds())
+                sent.result(DRAIN_SECONDS)
 
     def close(self) -> None:
         if self.group is not None and self.device.type == "cuda":  # ends a kernel that waits for the dead
@@ -56,7 +57,13 @@ class Link:
         # A group reads this when it is made, and the trainer's own all exist by now.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
         group, _ = distributed_c10d._new_process_group_helper(
-            receivers + 1, 0, [], backend, dist.PrefixStore(name, store), group_name=name, timeout=self.timeout
+            receivers + 1,
+            0,
+            [],
+            backend,
+            dist.PrefixStore(name, store),
+            group_name=name,
+            timeout=self.timeout,
         )
         distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(receivers + 1)}
         self.group = group

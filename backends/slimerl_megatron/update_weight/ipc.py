@@ -33,11 +33,15 @@ class Shareable:
         metadata, start = [], 0
         for name, tensor in tensors.items():
             place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
-            metadata.append(SimpleNamespace(name=name, shape=tuple(tensor.shape), dtype=tensor.dtype, **place))
+            metadata.append(
+                SimpleNamespace(name=name, shape=tuple(tensor.shape), dtype=tensor.dtype, **place)
+            )
             start += tensor.nbytes
         if self.bytes.is_cuda:
             rebuild, arguments = reduce_tensor(self.bytes)
-            flat = _Call(rebuild, (*arguments[:DEVICE_ARGUMENT], device_index, *arguments[DEVICE_ARGUMENT + 1 :]))
+            flat = _Call(
+                rebuild, (*arguments[:DEVICE_ARGUMENT], device_index, *arguments[DEVICE_ARGUMENT + 1 :])
+            )
         else:
             flat = _Call(self._open, ())
         return base64.b64encode(pickle.dumps({"flattened_tensor": flat, "metadata": metadata})).decode()

@@ -2,7 +2,16 @@
 
 from typing import Literal
 
-from slimerl.config.options.base import Count, JsonObject, Options, Positive, PositiveFloat, TopK, TopP, Weight
+from slimerl.config.options.base import (
+    Count,
+    JsonObject,
+    Options,
+    Positive,
+    PositiveFloat,
+    TopK,
+    TopP,
+    Weight,
+)
 
 
 class DataOptions(Options):

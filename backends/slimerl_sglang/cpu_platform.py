@@ -1,0 +1,23 @@
+"""Runs SGLang's plain torch paths on a CPU. Its own CPU engine needs kernels that are not on PyPI."""
+
+from typing import Any
+
+from sglang.srt.platforms.cpu import CpuSRTPlatform
+from sglang.srt.platforms.device_mixin import PlatformEnum
+
+
+class TorchCpuPlatform(CpuSRTPlatform):
+    _enum = PlatformEnum.OOT
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def get_mha_kv_pool_cls(self) -> type:
+        from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+
+        return MHATokenToKVPool
+
+    def get_paged_allocator_cls(self) -> Any:
+        from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
+
+        return lambda *args, page_size, **kwargs: TokenToKVPoolAllocator(*args, **kwargs)

@@ -1,0 +1,49 @@
+"""Starts an SGLang server: `python -m slimerl_sglang.server FLAGS`, or `--check FLAGS` to only check them.
+
+SGLang logs its own key and returns it from /server_info, so it is never told one. Its middleware is.
+"""
+
+import argparse
+import difflib
+import os
+import sys
+from typing import NoReturn
+
+from slimerl.backend import KEY_VARIABLE
+
+
+def serve(argv: list[str]) -> None:
+    key = os.environ.pop(KEY_VARIABLE, None)
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    from sglang.srt.entrypoints.http_server import app, launch_server
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils.auth import add_api_key_middleware
+
+    if key:
+        add_api_key_middleware(app, api_key=key, admin_api_key=key)
+    launch_server(prepare_server_args(argv))
+
+
+def check(argv: list[str]) -> None:
+    """Exits with the fault as its last line."""
+    from sglang.srt.server_args import ServerArgs
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            sys.exit(message.replace("argument --", "--sglang-"))
+
+    parser = Parser(allow_abbrev=False)
+    ServerArgs.add_cli_args(parser)
+    _, unknown = parser.parse_known_args(["--model-path", "unused", *argv])
+    if unknown and not unknown[0].startswith("--"):
+        sys.exit(f"an --sglang-* flag has one value too many: {unknown[0]}")
+    if unknown:
+        close = difflib.get_close_matches(unknown[0], parser._option_string_actions, n=1)
+        advice = f"; did you mean --sglang-{close[0][2:]}?" if close else ""
+        sys.exit(f"unknown flag --sglang-{unknown[0][2:]}{advice}")
+
+
+if __name__ == "__main__":
+    check(sys.argv[2:]) if sys.argv[1:2] == ["--check"] else serve(sys.argv[1:])

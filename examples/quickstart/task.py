@@ -1,0 +1,35 @@
+"""The quickstart's task: name the larger of two numbers. `python task.py FOLDER` writes its prompts."""
+
+import itertools
+import json
+import random
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+HELD_OUT = 64
+
+
+async def reward(args: Any, sample: Any) -> float:
+    """1 if the first number in the reply is the right one."""
+    number = re.search(r"\d+", sample.response)
+    return float(number is not None and number[0] == str(sample.label))
+
+
+def write_prompts(folder: Path) -> None:
+    rng = random.Random(0)
+    pairs = list(
+        itertools.combinations(range(10, 100), 2)
+    )  # unordered, so no held-out pair is trained in reverse
+    rng.shuffle(pairs)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, part in (("heldout", pairs[:HELD_OUT]), ("train", pairs[HELD_OUT:])):
+        with (folder / f"{name}.jsonl").open("w") as file:
+            for i, (small, large) in enumerate(part):
+                a, b = (small, large) if i % 2 else (large, small)  # so naming the first scores exactly 0.5
+                print(json.dumps({"input": f"Which is larger, {a} or {b}?", "label": str(large)}), file=file)
+
+
+if __name__ == "__main__":
+    write_prompts(Path(sys.argv[1]))

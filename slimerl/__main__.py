@@ -1,0 +1,5 @@
+import sys
+
+from slimerl.cli import main
+
+sys.exit(main())

@@ -1,0 +1,26 @@
+"""Training from Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+
+def train(argv: Sequence[str] = (), /, *, asynchronous: bool = False, **options: Any) -> Path | None:
+    """Runs a job to its end, and returns its run folder; a dry run prints the Plan and returns None.
+
+    Options are flags in `argv`, or keywords with underscores for dashes, which win. Raises UsageError if
+    one is refused, and SlimerlError if the run fails.
+    """
+    from slimerl.config.describe import describe
+    from slimerl.config.flags import parse
+    from slimerl.config.preview import Preview
+    from slimerl.tracking import console
+
+    console.configure(None)
+    preview = Preview(parse(argv, options), asynchronous)
+    if preview.plan and preview.config.debug.dry_run:
+        print(describe(preview.plan))
+        return None
+    from slimerl.loops.launch import launch  # a dry run should not wait for these imports
+
+    return launch(preview)

@@ -1,0 +1,124 @@
+"""The `slimerl` command. Each subcommand imports what it needs, so that help is instant."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from slimerl import api
+from slimerl.errors import SlimerlError, Terminated, UsageError
+from slimerl.tracking.console import printable
+
+HELP = {"-h", "--help"}
+
+
+def train(argv: list[str]) -> None:
+    """Train, alternating generation and training."""
+    _train(argv, "slimerl train", asynchronous=False)
+
+
+def train_async(argv: list[str]) -> None:
+    """Train while generation goes on."""
+    _train(argv, "slimerl train-async", asynchronous=True)
+
+
+def _train(argv: list[str], program: str, asynchronous: bool) -> None:
+    if not argv or HELP & set(argv):
+        from slimerl.config.reference import help_text
+
+        print(help_text(program))
+        sys.exit(0 if argv else 2)
+    api.train(argv, asynchronous=asynchronous)
+
+
+def serve(argv: list[str]) -> None:
+    """Start an engine that a job can use as an external one. --sglang-X sets the server's --X."""
+    from slimerl.cluster.serve import serve
+
+    parser = _parser("serve")
+    parser.add_argument("--hf-checkpoint", required=True)
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--host", default="127.0.0.1", help="any other address needs SLIMERL_ENGINE_KEY")
+    parser.add_argument("--device", choices=["cpu", "cuda"])
+    parser.add_argument("--rollout-num-gpus-per-engine", type=int, default=1, help="the TP size")
+    known, rest = parser.parse_known_args(argv)
+    serve(known.hf_checkpoint, known.host, known.port, known.device, known.rollout_num_gpus_per_engine, rest)
+
+
+def doctor(argv: list[str]) -> None:
+    """Check the machines, and run a first collective. With a job's flags, on that job's placement."""
+    from slimerl.cluster.doctor import doctor
+
+    _parser("doctor").parse_known_args(argv)
+    doctor(argv)
+
+
+def model_args(argv: list[str]) -> None:
+    """Print a checkpoint's MODEL_ARGS script."""
+    from slimerl.config.hub import local_folder, read_architecture
+    from slimerl.config.model_args import model_args_script
+
+    parser = _parser("model-args")
+    parser.add_argument("checkpoint", help="a folder or a hub name")
+    print(
+        model_args_script(read_architecture(local_folder(parser.parse_args(argv).checkpoint, weights=False))),
+        end="",
+    )
+
+
+def report(argv: list[str]) -> None:
+    """Write one HTML page about a run."""
+    parser = _parser("report")
+    parser.add_argument("run_dir", type=Path)
+    parser.add_argument("-o", "--output", type=Path, help="default: report.html in the run's folder")
+    known = parser.parse_args(argv)
+    from slimerl.tracking.report import write_report
+
+    print(write_report(known.run_dir, known.output))
+
+
+def inspect(argv: list[str]) -> None:
+    """Show a rollout dump in the terminal."""
+    parser = _parser("inspect")
+    parser.add_argument("dump", type=Path)
+    parser.add_argument("--hf-checkpoint", help="whose tokenizer shows which tokens are masked")
+    parser.add_argument("--groups", type=int, default=4, help="how many to show")
+    known = parser.parse_args(argv)
+    from slimerl.tracking.inspection import show_dump
+
+    show_dump(known.dump, known.hf_checkpoint, known.groups)
+
+
+COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    command.__name__.replace("_", "-"): command
+    for command in (train, train_async, serve, doctor, model_args, report, inspect)
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="slimerl", description="Reinforcement learning for language models."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        commands.add_parser(name, help=command.__doc__)
+    parser.parse_args(argv[:1])
+    try:
+        COMMANDS[argv[0]](argv[1:])
+    except SlimerlError as error:
+        logging.getLogger("slimerl").debug("the run ended", exc_info=True)
+        stopped = isinstance(error, Terminated)
+        print(printable(str(error) if stopped else f"error: {error}"), file=sys.stderr)
+        return 143 if stopped else 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"slimerl {command}", description=COMMANDS[command].__doc__, allow_abbrev=False
+    )

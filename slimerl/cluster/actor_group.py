@@ -1,0 +1,174 @@
+"""Calls a group of workers with deadlines, and says which one died, and how."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ray
+
+from slimerl.backend import PassResult, Role, Step, TrainerSetup
+from slimerl.batching.sequence import MicroBatch
+from slimerl.cluster.placement import Placement
+from slimerl.cluster.preflight import Findings, judge
+from slimerl.cluster.worker import Worker
+from slimerl.config.options import FaultOptions
+from slimerl.config.plan import Environment, Slot
+from slimerl.errors import SlimerlError, UsageError, WorkerDied
+
+log = logging.getLogger("slimerl")
+
+LAST_WORDS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS", "Illegal instruction": "SIGILL", "Floating point exception": "SIGFPE"}  # fmt: skip
+
+
+@dataclass
+class Member:
+    name: str
+    slot: Slot
+    log: Path
+    actor: Any
+    pid: int | None = None
+
+
+class ActorGroup:
+    def __init__(self, placement: Placement, members: list[Member], faults: FaultOptions) -> None:
+        self.placement, self.members, self.faults = placement, members, faults
+        self.replicas: list[int] = []  # each rank's DP rank
+
+    async def form(self, attention_backend: str | None = None) -> dict[str, Findings]:
+        """Checks each device, makes the members one process group, and runs a first collective."""
+        reservation, timeout = (
+            self.placement.reservation,
+            timedelta(minutes=self.faults.distributed_timeout_minutes),
+        )
+
+        async def ask(what: str, calls: list[Any]) -> list[Any]:
+            return await self._gather(what, calls, timeout.total_seconds())
+
+        for member, pid in zip(
+            self.members, await ask("start-up", [m.actor.pid.remote() for m in self.members]), strict=True
+        ):
+            member.pid = pid
+        calls = [
+            m.actor.examine.remote(reservation.device, 0 if reservation.single_gpu else m.slot.index)
+            for m in self.members
+        ]
+        findings = dict(
+            zip(map(self._place, self.members), await ask("the device check", calls), strict=True)
+        )
+        errors, warnings = judge(findings, attention_backend)
+        if errors:
+            raise UsageError("\n".join(errors))
+        for warning in warnings:
+            log.warning(warning)
+        address, size = self.address(0), len(self.members)
+        (port,) = await ask(
+            "the rendezvous", [self.members[0].actor.open_store.remote(address, size, timeout)]
+        )
+        calls = [
+            m.actor.join.remote(reservation.device, address, port, rank, size, timeout)
+            for rank, m in enumerate(self.members)
+        ]
+        await ask("the first collective", calls)
+        return findings
+
+    async def load(self, setup: TrainerSetup) -> None:
+        await self._gather("loading the model", [member.actor.load.remote(setup) for member in self.members])
+        self.replicas = await self.all("data_parallel_rank")
+
+    async def all(self, method: str, *args: Any) -> list[Any]:
+        return await self.each(method, [args] * len(self.members))
+
+    async def each(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
+        calls = [
+            member.actor.call.remote(method, *own) for member, own in zip(self.members, args, strict=True)
+        ]
+        return await self._gather(method, calls)
+
+    async def one(self, rank: int, method: str, *args: Any) -> Any:
+        return (await self._gather(method, [self.members[rank].actor.call.remote(method, *args)]))[0]
+
+    async def run(self, method: str, role: Role, step: Step, shares: list[list[MicroBatch]]) -> PassResult:
+        stored = [ray.put(share) for share in shares]  # once for all ranks of a replica
+        results = await self.each(method, [(role, step, stored[replica]) for replica in self.replicas])
+        return functools.reduce(PassResult.add, results)
+
+    def address(self, rank: int) -> str:
+        return self.placement.sites[self.members[rank].slot.bundle].address
+
+    async def watch(self) -> NoReturn:
+        """Notices a death while no call is waiting for the group, and a rank that stays stopped."""
+        stopped = 0.0
+        while True:
+            states = await self._raise_if_dead("")
+            stopped = stopped + 1 if "stopped" in states else 0
+            if stopped > self.faults.rollout_health_check_timeout:
+                member = self.members[states.index("stopped")]
+                raise WorkerDied(f"{self._place(member)} has been stopped by SIGSTOP for {stopped:.0f} s")
+            await asyncio.sleep(1)
+
+    async def _gather(self, what: str, calls: list[Any], seconds: float | None = None) -> list[Any]:
+        seconds = seconds or self.faults.trainer_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                return await asyncio.gather(*calls)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, SlimerlError):
+                raise cause from None
+            await asyncio.sleep(1)  # the survivors of a death complain first
+            await self._raise_if_dead(f" during {what}")
+            kind = SlimerlError if isinstance(error, ray.exceptions.RayTaskError) else WorkerDied
+            raise kind(f"{what} failed in the trainer:\n{re.sub(r'\x1b\[\d+m', '', str(error))}") from None
+        except TimeoutError:
+            raise WorkerDied(
+                f"{what} did not end within {seconds:g} s; the logs are in {self.members[0].log.parent}"
+            ) from None
+
+    async def _raise_if_dead(self, during: str) -> list[str]:
+        started = [member for member in self.members if member.pid]
+        states = await asyncio.gather(*(self.placement.ask(m.slot.bundle, "state", m.pid) for m in started))
+        for member, state in zip(started, states, strict=True):
+            if state in ("dead", "zombie"):
+                words = (await self.placement.ask(member.slot.bundle, "tail", member.log, 1000)).rpartition(
+                    "--- process"
+                )[2]
+                crash = re.search(r"Fatal Python error: (.*)", words)
+                how = "SIGKILL, it seems, as it left no trace; the kernel sends that when memory runs out"
+                if crash:
+                    how, words = LAST_WORDS.get(crash[1], crash[1]), words[: crash.end() + 1200]
+                lines = "\n".join(words.splitlines()[1:][-25:])
+                raise WorkerDied(
+                    f"{self._place(member)} died{during}: {how}. The end of {member.log}:\n{lines}"
+                )
+        return states
+
+    def _place(self, member: Member) -> str:
+        return f"{member.name} on {self.placement.sites[member.slot.bundle].address}"
+
+
+@contextlib.asynccontextmanager
+async def workers(
+    placement: Placement, role: str, slots: Sequence[Slot], environment: Environment, logs: Path
+) -> AsyncIterator[list[Member]]:
+    members = []
+    for rank, slot in enumerate(slots):
+        bundle = [other for other in placement.reservation.slots if other.bundle == slot.bundle]
+        variables = placement.variables(bundle, environment, f"{role}-{rank}")
+        path = logs / f"{role}-{rank}.log"
+        actor = placement.actor(Worker, slot.bundle, runtime_env={"env_vars": variables}).remote(
+            path, os.getcwd()
+        )
+        members.append(Member(f"{role} rank {rank}", slot, path, actor))
+    try:
+        yield members
+    finally:
+        for member in members:
+            ray.kill(member.actor)

@@ -1,0 +1,109 @@
+"""Starts a private Ray cluster or joins a shared one, for as long as a job runs."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import secrets
+import site
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from slimerl.backend import SERVER, TRAINER
+from slimerl.cluster import warden
+from slimerl.config.hardware import Hardware, Node, this_node
+from slimerl.errors import SlimerlError
+
+START_SECONDS = 120
+PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # everything on 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",  # so that other users of the machine cannot join
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # one for the process, since Ray keeps the first that it reads
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+@contextlib.contextmanager
+def private_cluster(cpus: int, gpus: int, log: Path) -> Iterator[None]:
+    scratch = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # short, since it holds Unix sockets
+    # Without this file in its home, Ray asks cloud metadata addresses where it runs.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    home = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": _import_path()}
+    command = [sys.executable, "-m", "slimerl.cluster.head", str(scratch), str(cpus), str(gpus)]
+    with log.open("ab") as output:
+        head = warden.start(
+            command, str(scratch), env=os.environ | PRIVATE | home, stdout=output, stderr=output
+        )
+    before = {name: os.environ[name] for name in PRIVATE if name in os.environ}
+    try:
+        os.environ.update(PRIVATE)  # Ray reads them when it is imported
+        importlib.import_module("ray")
+        deadline = time.monotonic() + START_SECONDS
+        while not (scratch / "address").exists():
+            if head.poll() is not None or time.monotonic() > deadline:
+                raise SlimerlError(f"the private Ray cluster did not start; see {log}")
+            time.sleep(0.05)
+        with joined((scratch / "address").read_text(), HOME=str(Path.home())):
+            yield
+    finally:
+        warden.stop(head)
+        for name in PRIVATE:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def joined(address: str, **variables: str) -> Iterator[None]:
+    import ray
+
+    runtime_env: dict[str, Any] = {"env_vars": variables} if variables else {}
+    try:
+        ray.init(
+            address,
+            runtime_env=runtime_env,
+            log_to_driver=False,
+            configure_logging=False,
+            logging_level=logging.ERROR,
+        )
+    except ConnectionError as error:
+        raise SlimerlError(f"cannot join the Ray cluster at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def shared_hardware() -> Hardware:
+    import ray
+
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    nodes = [
+        Node(
+            node["NodeManagerAddress"],
+            *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU", "memory")),
+        )
+        for node in alive
+    ]
+    largest = Hardware(tuple(nodes)).largest
+    if largest.gpus:  # Ray does not know a GPU's memory
+        ask = ray.remote(this_node).options(num_cpus=0, resources={f"node:{largest.address}": 0.001})
+        memory = ray.get(ask.remote(), timeout=START_SECONDS).gpu_memory
+        nodes = [replace(node, gpu_memory=memory) for node in nodes]
+    return Hardware(tuple(nodes), shared=True)
+
+
+def _import_path() -> str:
+    """So that workers find the packages that the driver found, installed or not."""
+    packages = [__name__, TRAINER, SERVER]
+    specs = (importlib.util.find_spec(name.partition(".")[0]) for name in packages)
+    roots = {str(Path(spec.origin).parents[1]) for spec in specs if spec and spec.origin} - {
+        *site.getsitepackages()
+    }
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *sorted(roots)]))

@@ -1,0 +1,21 @@
+"""The head of a private Ray cluster: `python -m slimerl.cluster.head FOLDER CPUS GPUS`."""
+
+import signal
+import sys
+from pathlib import Path
+
+import ray
+
+if __name__ == "__main__":
+    folder, cpus, gpus = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    context = ray.init(
+        "local",
+        num_cpus=cpus,
+        num_gpus=gpus,
+        include_dashboard=False,
+        log_to_driver=False,
+        _temp_dir=str(folder),
+    )
+    (folder / "starting").write_text(context.address_info["gcs_address"])
+    (folder / "starting").rename(folder / "address")
+    signal.pause()

@@ -1,0 +1,44 @@
+"""Addresses, interfaces and ports."""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+
+
+def address_towards(host: str) -> str:
+    """Our address on the route to a host. Nothing is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return probe.getsockname()[0]
+
+
+def interface_variables(address: str) -> dict[str, str]:
+    """Left alone, gloo picks an interface by the host's name, which often leads to loopback or nowhere."""
+    names = [
+        name for name, known in psutil.net_if_addrs().items() if any(a.address == address for a in known)
+    ]
+    variables = {"SGLANG_HOST_IP": address} | ({"GLOO_SOCKET_IFNAME": names[0]} if names else {})
+    return variables | ({"NCCL_SOCKET_IFNAME": "lo"} if address == LOOPBACK else {})
+
+
+def hold_port(address: str) -> socket.socket:
+    """Bound but not listening: the kernel gives the port to no one else, yet a server can still take it."""
+    held = socket.socket()
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind((address, 0))
+    return held
+
+
+def open_store(address: str, members: int, timeout: timedelta) -> Any:
+    """torch's rendezvous store on a free port, listening at this address only."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((address, 0))
+    port = listener.getsockname()[1]
+    return TCPStore(
+        address, port, members, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )

@@ -1,0 +1,104 @@
+"""Reserves all of a job's bundles at once, and starts processes' hosts in them."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from slimerl.cluster.host import Host, Site
+from slimerl.config.plan import Environment, Reservation, Slot
+from slimerl.errors import UsageError, WorkerDied
+
+log = logging.getLogger("slimerl")
+
+HOST_SECONDS = 120
+REMIND_SECONDS = 30
+
+
+@dataclass
+class Placement:
+    reservation: Reservation
+    group: Any
+    hosts: list[Any]
+    sites: list[Site]
+
+    async def ask(self, bundle: int, method: str, *args: Any) -> Any:
+        try:
+            async with asyncio.timeout(HOST_SECONDS):
+                return await getattr(self.hosts[bundle], method).remote(*args)
+        except (TimeoutError, ray.exceptions.RayActorError):
+            node = self.sites[bundle].address if self.sites else f"of bundle {bundle}"
+            raise WorkerDied(f"the node {node} did not answer ({method}): it is gone or stuck") from None
+
+    def actor(self, kind: type, bundle: int, **options: Any) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(self.group, bundle)
+        return ray.remote(kind).options(num_cpus=0, scheduling_strategy=strategy, **options)
+
+    def variables(self, slots: list[Slot], environment: Environment, name: str) -> dict[str, str]:
+        """For a process that sees the devices of these slots, which share a bundle."""
+        site = self.sites[slots[0].bundle]
+        variables = site.variables | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+        if self.reservation.single_gpu:
+            variables["NCCL_HOSTID"] = name  # NCCL refuses two ranks of one host on one GPU
+        else:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(site.gpus[slot.index] for slot in slots if site.gpus)
+        variables |= environment.variables
+        preload = [site.memory_saver * environment.memory_saver, variables.get("LD_PRELOAD"), site.preload]
+        return variables | (
+            {"LD_PRELOAD": ":".join(dict.fromkeys(filter(None, preload)))} if any(preload) else {}
+        )
+
+    async def host_memory(self) -> dict[str, float]:
+        """The fullest node's."""
+        bundles = {site.address: bundle for bundle, site in enumerate(self.sites)}.values()
+        nodes = await asyncio.gather(*(self.ask(bundle, "memory") for bundle in bundles))
+        return {
+            f"memory/host_{kind}_gib": max(node[kind] for node in nodes)
+            for kind in (nodes[0] if nodes else ())
+        }
+
+
+@contextlib.asynccontextmanager
+async def place(
+    reservation: Reservation, timeout: float, shortage: Callable[[], str], peer: str | None = None
+) -> AsyncIterator[Placement]:
+    bundles = [{reservation.resource: size} for size in reservation.bundles]
+    if not bundles:
+        yield Placement(reservation, None, [], [])
+        return
+    group = ray.util.placement_group(bundles, "SPREAD" if reservation.spread else "PACK")
+    placement = Placement(reservation, group, [], [])
+    try:
+        await _wait_for(group, timeout, shortage)
+        for i, bundle in enumerate(bundles):
+            options = {
+                "num_gpus": bundle.get("GPU", 0),
+                "runtime_env": {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}},
+            }
+            placement.hosts.append(placement.actor(Host, i, **options).remote())
+        placement.sites = await asyncio.gather(*(placement.ask(i, "site", peer) for i in range(len(bundles))))
+        yield placement
+    finally:
+        ray.util.remove_placement_group(group)  # which kills its actors
+
+
+async def _wait_for(group: Any, timeout: float, shortage: Callable[[], str]) -> None:
+    start, remind = time.monotonic(), 3.0
+    while ray.util.placement_group_table(group)["state"] != "CREATED":
+        waited = time.monotonic() - start
+        if waited > timeout:
+            raise UsageError(f"no placement within --placement-timeout {timeout:g} s: {shortage()}")
+        if waited > remind:
+            free = {kind: int(ray.available_resources().get(kind, 0)) for kind in ("GPU", "CPU")}
+            log.info(
+                f"waiting up to {timeout - waited:.0f} s more for resources "
+                f"({free['GPU']} GPUs and {free['CPU']} CPUs are free): {shortage()}"
+            )
+            remind += REMIND_SECONDS
+        await asyncio.sleep(0.1)

@@ -1,0 +1,68 @@
+"""What is checked on each device, and on the driver's disk, before any model loads."""
+
+import importlib.metadata
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from slimerl.config.hardware import GIB
+
+PACKAGES = ("torch", "megatron-core", "sglang", "ray", "transformers", "torch-memory-saver")
+BF16 = (8, 0)
+ATTENTION_BACKENDS = {
+    "fa3": (8, 0),
+    "fa4": (9, 0),
+    "trtllm_mha": (9, 0),
+    "flashinfer": (7, 5),
+}  # least capability
+LEAST_SHARED_MEMORY = GIB // 2
+
+
+@dataclass(frozen=True)
+class Findings:
+    versions: dict[str, str]
+    device: str
+    capability: tuple[int, int] | None
+    shared_memory: int  # free bytes
+
+
+def examine(device: str, index: int) -> Findings:
+    import torch
+
+    name, capability = "CPU", None
+    if device == "cuda":
+        torch.cuda.set_device(index)
+        name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    versions = {package: importlib.metadata.version(package) for package in PACKAGES}
+    return Findings(versions, name, capability, shutil.disk_usage("/dev/shm").free)
+
+
+def judge(findings: dict[str, Findings], attention_backend: str | None) -> tuple[list[str], list[str]]:
+    """Errors and warnings. `findings` is by the name of the place."""
+    errors, warnings = [], []
+    first_place, first = next(iter(findings.items()))
+    for place, found in findings.items():
+        if found.capability:
+            has = (
+                f"{place}: {found.device} has compute capability {found.capability[0]}.{found.capability[1]}"
+            )
+            if found.capability < BF16:
+                errors.append(f"{has}, and bf16 needs 8.0")
+            elif found.capability < ATTENTION_BACKENDS.get(attention_backend or "", BF16):
+                errors.append(f"{has}, too low for --sglang-attention-backend {attention_backend}")
+            elif attention_backend == "fa3" and found.capability >= (10, 0):
+                errors.append(f"{has}, which --sglang-attention-backend fa3 does not run on")
+        if different := [name for name in PACKAGES if found.versions[name] != first.versions[name]]:
+            name = different[0]
+            errors.append(
+                f"{place} has {name} {found.versions[name]}, but {first_place} has {first.versions[name]}"
+            )
+        if found.shared_memory < LEAST_SHARED_MEMORY:
+            warnings.append(
+                f"/dev/shm has only {found.shared_memory >> 20} MiB free; in Docker, raise --shm-size"
+            )
+    return errors, list(dict.fromkeys(warnings))
+
+
+def free_disk(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free

@@ -1,0 +1,52 @@
+"""`slimerl serve`: an engine in the foreground, set up as a job would set up its own."""
+
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from slimerl.backend import KEY_VARIABLE, SERVER
+from slimerl.cluster import warden
+from slimerl.cluster.network import interface_variables
+from slimerl.config.checks import longest_context
+from slimerl.config.flags import split_flags
+from slimerl.config.hardware import this_node
+from slimerl.config.hub import local_folder, read_architecture
+from slimerl.config.plan import Device
+from slimerl.config.preview import check_server_flags
+from slimerl.config.server_flags import as_argv, server_environment, server_flags
+from slimerl.errors import SlimerlError, UsageError
+
+
+def serve(checkpoint: str, host: str, port: int, device: Device | None, tensor: int, argv: list[str]) -> None:
+    given = split_flags(argv)
+    for name in (name for name in given if not name.startswith("sglang-")):
+        raise UsageError(f"unknown flag --{name}; the server's own flags are spelled --sglang-{name}")
+    try:
+        socket.create_server((host, port)).close()
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"cannot listen at {host}:{port}: {error}") from None
+    address = socket.gethostbyname(host)
+    if not ipaddress.ip_address(address).is_loopback and not os.environ.get(KEY_VARIABLE):
+        raise UsageError(
+            f"--host {host} needs a key in {KEY_VARIABLE}: whoever can update an engine's weights can run code in it"
+        )
+
+    node, folder = this_node(), local_folder(checkpoint)
+    device = device or ("cuda" if node.gpus else "cpu")
+    user = {name.removeprefix("sglang-"): values for name, values in given.items()}
+    ours = {"model-path": (str(folder),), "host": (host,), "port": (str(port),), "tp-size": (str(tensor),)}
+    flags = server_flags(user, device, longest_context(read_architecture(folder)), ours)
+    check_server_flags(user)
+    variables = server_environment(device, max(node.cpus // tensor, 1)).variables
+    if not ipaddress.ip_address(address).is_unspecified:
+        variables |= interface_variables(address)
+    path = {"PATH": os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    server = warden.start([sys.executable, "-m", SERVER, *as_argv(flags)], env=variables | os.environ | path)
+    try:
+        raise SlimerlError(f"the engine {warden.how_it_ended(server.wait())}")
+    finally:
+        warden.stop(server)

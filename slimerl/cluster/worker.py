@@ -1,0 +1,60 @@
+"""The Ray actor in each slot: it joins a process group, and then hosts a trainer rank."""
+
+import faulthandler
+import os
+import pkgutil
+import signal
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from slimerl.backend import TRAINER, TrainerRank, TrainerSetup
+from slimerl.cluster.network import open_store
+from slimerl.cluster.preflight import Findings, examine
+
+
+class Worker:
+    rank: TrainerRank
+
+    def __init__(self, log: Path, folder: str) -> None:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:  # at the descriptor, to catch what native code prints as it dies
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        print(f"--- process {os.getpid()} starts", flush=True)
+        faulthandler.enable(2)
+        faulthandler.register(signal.SIGTERM, 2)  # and go on: the driver saves, and then ends us
+        if os.path.isdir(folder):
+            os.chdir(folder)  # the driver's, where plug-ins are found
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def examine(self, device: str, index: int) -> Findings:
+        return examine(device, index)
+
+    def open_store(self, address: str, size: int, timeout: timedelta) -> int:
+        self.store = open_store(address, size, timeout)
+        return self.store.port
+
+    def join(self, device: str, address: str, port: int, rank: int, size: int, timeout: timedelta) -> None:
+        """Ends with a first collective, so that a broken fabric shows before any model loads."""
+        import torch
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        store = self.store if rank == 0 else dist.TCPStore(address, port, size, False, timeout)
+        dist.init_process_group(
+            "nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=size, timeout=timeout
+        )
+        total = torch.full((1024,), rank + 1.0, device=device)
+        dist.all_reduce(total)
+        if (total != size * (size + 1) / 2).any():
+            raise RuntimeError(f"an all-reduce over {size} ranks gave {total[0]}")
+
+    def load(self, setup: TrainerSetup) -> None:
+        self.rank = pkgutil.resolve_name(TRAINER)(setup)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self.rank, method)(*args)

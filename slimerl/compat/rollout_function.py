@@ -1,0 +1,75 @@
+"""Reads what slime's rollout functions return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from slimerl.data.ledger import name_group
+from slimerl.data.sample import Group, Sample, Status
+from slimerl.errors import SlimerlError
+
+
+@dataclass
+class RolloutFnTrainOutput:
+    samples: list[Any]
+    metrics: dict[str, float] | None = None
+
+
+@dataclass
+class RolloutFnEvalOutput:
+    data: dict[str, dict[str, Any]]
+    metrics: dict[str, float] | None = None
+
+
+def training_groups(output: Any, path: str) -> tuple[list[Group], dict[str, float]]:
+    """Each inner list is a group. In a flat list, group_index says so."""
+    items = getattr(output, "samples", output)
+    if not isinstance(items, list) or not items:
+        raise SlimerlError(f"{path} must return a list of groups of samples, but returned {output!r:.80}")
+    if all(isinstance(item, Sample) for item in items):
+        by_index: dict[Any, Group] = {}
+        for sample in items:
+            by_index.setdefault(sample.group_index, []).append(sample)
+        groups = list(by_index.values())
+    else:
+        groups = [_flat(item, path) for item in items if item]
+        names = [{sample.group_index for sample in group} for group in groups]
+        if any(len(each) > 1 or None in each for each in names) or len(set().union(*names)) < len(groups):
+            for index, group in enumerate(groups):
+                name_group(group, index)
+    return groups, dict(getattr(output, "metrics", None) or {})
+
+
+def evaluation_groups(output: Any, group_size: int) -> tuple[dict[str, list[Group]], dict[str, float]]:
+    results = {}
+    for name, data in getattr(output, "data", output).items():
+        samples = data.get("samples") or [Sample() for _ in data["rewards"]]
+        groups: dict[int, Group] = {}
+        for i, (sample, reward) in enumerate(zip(samples, data["rewards"], strict=True)):
+            sample.reward = reward
+            if data.get("truncated") and data["truncated"][i]:
+                sample.status = Status.TRUNCATED
+            groups.setdefault(
+                i // group_size if sample.group_index is None else sample.group_index, []
+            ).append(sample)
+        results[name] = list(groups.values())
+    return results, dict(getattr(output, "metrics", None) or {})
+
+
+def evaluation_data(results: dict[str, list[Group]], reward_key: str | None) -> dict[str, dict[str, Any]]:
+    flat = {name: [sample for group in groups for sample in group] for name, groups in results.items()}
+    return {
+        name: {
+            "rewards": [sample.score(reward_key) for sample in samples],
+            "truncated": [sample.status is Status.TRUNCATED for sample in samples],
+            "samples": samples,
+        }
+        for name, samples in flat.items()
+    }
+
+
+def _flat(item: Any, path: str) -> Group:
+    if isinstance(item, list):
+        return [sample for each in item for sample in _flat(each, path)]
+    if not isinstance(item, Sample):
+        raise SlimerlError(f"{path} returned a {type(item).__name__} where a Sample belongs")
+    return [item]

@@ -1,0 +1,110 @@
+"""From a Config to a finished run: plan, check, connect, and restart after a death."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+import threading
+from datetime import datetime
+from pathlib import Path
+
+from slimerl.cluster.connection import joined, private_cluster, shared_hardware
+from slimerl.cluster.preflight import free_disk
+from slimerl.config.describe import describe, fits, shortage
+from slimerl.config.hardware import GIB, Hardware
+from slimerl.config.options import Config
+from slimerl.config.plan import Plan
+from slimerl.config.preview import Preview
+from slimerl.errors import UsageError, WorkerDied
+from slimerl.loops.inputs import Inputs, read_inputs, resolved_options
+from slimerl.loops.start import Start, find_start
+from slimerl.tracking import console
+from slimerl.tracking.tracker import Tracker
+
+log = logging.getLogger("slimerl")
+
+CHECKPOINT_BYTES = 14  # for each parameter: bf16 weights, and fp32 weights and moments
+
+
+def launch(preview: Preview) -> Path:
+    """Returns the run's folder."""
+    config, plan, hardware = preview.config, preview.plan, preview.hardware
+    with contextlib.ExitStack() as stack:
+        if preview.ray_address:
+            stack.enter_context(joined(preview.ray_address))
+            hardware = shared_hardware()
+            plan = preview.plan_for(hardware)
+        assert plan
+        if not hardware.shared and not fits(plan, hardware):
+            raise UsageError(shortage(plan, hardware))
+        inputs = read_inputs(config, plan)
+        start = find_start(inputs)
+
+        run_dir = Path(
+            config.tracking.run_dir or f"runs/{datetime.now():%Y%m%d-%H%M%S}-{start.run_id[:4]}"
+        ).resolve()
+        console.configure(run_dir / "logs" / "driver.log")
+        log.info(describe(plan))
+        _warn_of_a_full_disk(config, plan)
+        settings = config.flat() | resolved_options(config, plan) | {"num_rollout": inputs.num_rollout}
+        settings |= {
+            f"sglang_{name.replace('-', '_')}": " ".join(v) or True for name, v in config.server_flags.items()
+        }
+        settings["train_env_vars"] = dict.fromkeys(settings["train_env_vars"], "**********")  # may hold keys
+        tracker = stack.enter_context(
+            contextlib.closing(Tracker(config.tracking, run_dir, start.run_id, settings))
+        )
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a socket
+        if not hardware.shared:
+            slots = sum(plan.reservation.bundles)
+            stack.enter_context(private_cluster(max(slots, 1), hardware.gpus, run_dir / "logs" / "ray.log"))
+        asyncio.run(_attempts(inputs, start, tracker, run_dir, hardware, preview.asynchronous))
+    log.info(f"done; the metrics are in {run_dir / 'metrics.jsonl'}")
+    return run_dir
+
+
+async def _attempts(
+    inputs: Inputs, start: Start, tracker: Tracker, run_dir: Path, hardware: Hardware, overlap: bool
+) -> None:
+    from slimerl.loops import asynchronous, synchronous  # these import Ray, which reads its settings then
+    from slimerl.loops.assembly import Assembly
+    from slimerl.loops.journal import Journal
+
+    plan, journal, sigterm = inputs.plan, Journal(inputs, tracker), asyncio.Event()
+    if threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sigterm.set)
+    restarts = plan.trainer.max_restarts if plan.trainer else 0
+    for left in range(restarts, -1, -1):
+        if start.checkpoint:
+            log.info(message := f"resuming from {start.checkpoint.folder}, after {start.rollout_id} rollouts")
+            tracker.event("resume", message, start.rollout_id)
+        assembly = Assembly(
+            inputs,
+            start,
+            journal,
+            run_dir,
+            lambda: shortage(plan, shared_hardware() if hardware.shared else hardware),
+        )
+        try:
+            return await assembly.run((asynchronous if overlap else synchronous).train, sigterm)
+        except WorkerDied as error:
+            if not left or sigterm.is_set():
+                raise
+            start = find_start(inputs, restarting=start)
+            journal.fault(
+                "trainer_restart", f"{error}\nrestart {restarts - left + 1} of {restarts}", start.rollout_id
+            )
+
+
+def _warn_of_a_full_disk(config: Config, plan: Plan) -> None:
+    if config.checkpoint.save and plan.trainer:
+        needed, free = (
+            plan.model.parameters * CHECKPOINT_BYTES,
+            free_disk(Path(config.checkpoint.save).resolve()),
+        )
+        if 2 * needed > free:
+            log.warning(
+                f"a checkpoint takes about {needed / GIB:.0f} GiB, two exist during a save, and --save has {free / GIB:.0f} GiB free"
+            )

@@ -1,0 +1,22 @@
+"""Dynamic sampling filters."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from slimerl.data.sample import Group
+
+
+@dataclass(frozen=True)
+class DynamicFilterOutput:
+    keep: bool
+    reason: str | None = None
+    keep_when_insufficient: bool = False  # rather than draw more prompts
+
+
+def check_reward_nonzero_std(args: Any, samples: Group, **unused: Any) -> DynamicFilterOutput:
+    """Drops a group whose rewards are all the same, since it teaches nothing (DAPO)."""
+    rewards = [reward for sample in samples if (reward := sample.score(args.reward_key)) is not None]
+    if not rewards:
+        return DynamicFilterOutput(False, "no_reward")
+    keep = max(rewards) > min(rewards)
+    return DynamicFilterOutput(keep, None if keep else f"zero_std_{rewards[0]:.1f}")
