@@ -3,6 +3,7 @@ import functools
 import pytest
 
 from tests import tiny
+from tests.e2e.harness import engine  # noqa: F401 (a fixture for every folder)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,0 +1,203 @@
+"""Starts slimerl's commands as a user would, and records what they start.
+
+    with train(tmp_path, f"--hf-checkpoint {model} ...") as run:
+        run.finish()
+    run.series("train/grad_norm")
+
+The session's `engine` fixture is one real `slimerl serve`. Jobs overwrite its weights.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+GAP = "train/train_rollout_logprob_abs_diff"
+KEY = "a-key-for-the-tests"
+DEADLINE = 500
+
+
+class Command:
+    def __init__(self, argv, folder, env=None):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        variables = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        with (self.folder / "console.log").open("w") as console:
+            self.process = psutil.Popen(
+                list(map(str, argv)),
+                cwd=ROOT,
+                env=variables | {"HF_HUB_OFFLINE": "1"} | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=console,
+                start_new_session=True,
+            )
+        self.seen, self.words, self.files = set(), set(), set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.look()
+        if self.process.poll() is None:
+            self.process.kill()
+            self.process.wait(30)
+        try:
+            self.wait_until(lambda: not self.survivors(), 30, alive=False)
+        finally:
+            for process in self.survivors():
+                process.kill()
+
+    @property
+    def output(self):
+        return (self.folder / "console.log").read_text()
+
+    def look(self):
+        """Notes the descendants, the words of their command lines, and the files that must go with them."""
+        with contextlib.suppress(psutil.Error):
+            self.seen.update(self.process.children(recursive=True))
+        for process in self.survivors():
+            with contextlib.suppress(psutil.Error, OSError):
+                self.words.update(process.cmdline())
+                with contextlib.suppress(ValueError):
+                    self.files.update(os.readlink(fd) for fd in Path(f"/proc/{process.pid}/fd").iterdir())
+
+    def survivors(self):
+        found = []
+        for process in self.seen:
+            with contextlib.suppress(psutil.Error):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def wait_until(self, condition, seconds=DEADLINE, alive=True):
+        deadline, looked = time.monotonic() + seconds, 0
+        while True:
+            ended = self.process.poll() is not None
+            if result := condition():
+                return result
+            assert not (alive and ended), f"it ended with {self.process.returncode}:\n{self.output}"
+            assert time.monotonic() < deadline, f"not within {seconds} s: {self.survivors()}\n{self.output}"
+            if time.monotonic() - looked > 2:
+                self.look()
+                looked = time.monotonic()
+            time.sleep(0.1)
+
+    def wait_for(self, text, seconds=DEADLINE):
+        self.wait_until(lambda: text in self.output, seconds)
+        self.look()
+
+    def finish(self, status=0, seconds=DEADLINE):
+        """Also checks that nothing of it is left 30 seconds later."""
+        self.wait_until(lambda: self.process.poll() is not None, seconds, alive=False)
+        assert self.process.returncode == status, self.output
+        self.wait_until(lambda: not self.survivors() and not self.litter(), 30, alive=False)
+        return self
+
+    def litter(self):
+        shared = {file for file in self.files if file.startswith("/dev/shm/")}
+        scratch = {word for word in self.words if re.fullmatch(r"/tmp/ray-\w+", word)}
+        return [path for path in shared | scratch if os.path.exists(path)]
+
+    def listeners(self):
+        """(process, address) for each TCP socket that accepts connections."""
+        self.look()
+        return [
+            (process, connection.laddr)
+            for process in [self.process, *self.survivors()]
+            for connection in process.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN
+        ]
+
+    def records(self, name="metrics"):
+        path = self.folder / f"{name}.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def series(self, name):
+        return [record[name] for record in self.records() if name in record]
+
+
+def train(folder, flags, script="train.py", env=None):
+    return Command([sys.executable, script, "--run-dir", folder, *shlex.split(flags)], folder, env)
+
+
+def trained(folder, flags, status=0, **options):
+    with train(folder, flags, **options) as run:
+        return run.finish(status)
+
+
+def slimerl(folder, words, env=None):
+    return Command([sys.executable, "-m", "slimerl", *shlex.split(words)], folder, env)
+
+
+def prompts(path, count=64):
+    rows = ({"input": f"What follows {i}? Be brief.", "label": str(i)} for i in range(count))
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def grpo(model, folder, rollouts=3):
+    """Flags of a small job whose every step moves the weights far."""
+    return (
+        f"--hf-checkpoint {model} --prompt-data {prompts(folder / 'prompts.jsonl')} --label-key label "
+        f"--apply-chat-template --rm-type random --num-rollout {rollouts} --rollout-batch-size 4 "
+        "--n-samples-per-prompt 4 --rollout-max-response-len 8 --lr 1e-2 --lr-decay-style constant"
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def request(address, route, body=None, key=None):
+    """The status and the text. The status is None if nothing answers."""
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    data = None if body is None else json.dumps(body).encode()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(urllib.request.Request(f"http://{address}{route}", data, headers), timeout=60) as r:
+            return r.status, r.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except OSError as error:
+        return None, str(error)
+
+
+class Server(Command):
+    """`slimerl serve` with a key. A job that uses it takes `flags`, and `env` for its environment."""
+
+    env = {"SLIMERL_ENGINE_KEY": KEY}
+
+    def __init__(self, model, folder, port=None):
+        self.model, self.key, self.port = model, KEY, port or free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.flags = f"--rollout-external-engine-addrs {self.address}"
+        words = ["serve", "--hf-checkpoint", model, "--port", self.port, "--device", "cpu"]
+        super().__init__([sys.executable, "-m", "slimerl", *words], folder, self.env)
+
+    def request(self, route, body=None):
+        return request(self.address, route, body, KEY)
+
+    def ready(self):
+        self.wait_until(lambda: self.request("/server_info")[0] == 200)
+        return self
+
+
+@pytest.fixture(scope="session")
+def engine(tiny_model, tmp_path_factory):
+    with Server(tiny_model(), tmp_path_factory.mktemp("engine")) as server:
+        yield server.ready()
