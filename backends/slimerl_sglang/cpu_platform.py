@@ -9,6 +9,9 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 class TorchCpuPlatform(CpuSRTPlatform):
     _enum = PlatformEnum.OOT
 
+    def empty_cache(self) -> None:
+        """SGLang would run the garbage collector, for most of a second, at each weight update."""
+
     def get_default_attention_backend(self) -> str:
         return "torch_native"
 

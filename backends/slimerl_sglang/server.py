@@ -5,22 +5,32 @@ SGLang logs its own key and returns it from /server_info, so it is never told on
 
 import argparse
 import difflib
+import gc
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from slimerl.backend import KEY_VARIABLE
+from slimerl_sglang.cpu_plugin import activate
 
 
 def serve(argv: list[str]) -> None:
     key = os.environ.pop(KEY_VARIABLE, None)
+    gc.disable()  # imports make millions of objects that never die
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    if activate():
+        from slimerl_sglang.cpu_adapter import adapt
+
+        adapt(Path(argv[argv.index("--model-path") + 1]))
     from sglang.srt.entrypoints.http_server import app, launch_server
     from sglang.srt.server_args import prepare_server_args
     from sglang.srt.utils.auth import add_api_key_middleware
 
+    gc.freeze()
+    gc.enable()
     if key:
         add_api_key_middleware(app, api_key=key, admin_api_key=key)
     launch_server(prepare_server_args(argv))

@@ -16,6 +16,7 @@ import ray
 
 from slimerl.backend import PassResult, Role, Step, TrainerSetup
 from slimerl.batching.sequence import MicroBatch
+from slimerl.cluster.host import TAIL_LINES
 from slimerl.cluster.placement import Placement
 from slimerl.cluster.preflight import Findings, judge
 from slimerl.cluster.worker import Worker
@@ -25,7 +26,13 @@ from slimerl.errors import SlimerlError, UsageError, WorkerDied
 
 log = logging.getLogger("slimerl")
 
-LAST_WORDS = {"Segmentation fault": "SIGSEGV", "Aborted": "SIGABRT", "Bus error": "SIGBUS", "Illegal instruction": "SIGILL", "Floating point exception": "SIGFPE"}  # fmt: skip
+LAST_WORDS = {  # of faulthandler
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+}
 
 
 @dataclass
@@ -44,25 +51,21 @@ class ActorGroup:
 
     async def form(self, attention_backend: str | None = None) -> dict[str, Findings]:
         """Checks each device, makes the members one process group, and runs a first collective."""
-        reservation, timeout = (
-            self.placement.reservation,
-            timedelta(minutes=self.faults.distributed_timeout_minutes),
-        )
+        reservation = self.placement.reservation
+        timeout = timedelta(minutes=self.faults.distributed_timeout_minutes)
 
         async def ask(what: str, calls: list[Any]) -> list[Any]:
             return await self._gather(what, calls, timeout.total_seconds())
 
-        for member, pid in zip(
-            self.members, await ask("start-up", [m.actor.pid.remote() for m in self.members]), strict=True
-        ):
+        pids = await ask("start-up", [member.actor.pid.remote() for member in self.members])
+        for member, pid in zip(self.members, pids, strict=True):
             member.pid = pid
         calls = [
             m.actor.examine.remote(reservation.device, 0 if reservation.single_gpu else m.slot.index)
             for m in self.members
         ]
-        findings = dict(
-            zip(map(self._place, self.members), await ask("the device check", calls), strict=True)
-        )
+        found = await ask("the device check", calls)
+        findings = dict(zip(map(self._place, self.members), found, strict=True))
         errors, warnings = judge(findings, attention_backend)
         if errors:
             raise UsageError("\n".join(errors))
@@ -137,14 +140,7 @@ class ActorGroup:
         states = await asyncio.gather(*(self.placement.ask(m.slot.bundle, "state", m.pid) for m in started))
         for member, state in zip(started, states, strict=True):
             if state in ("dead", "zombie"):
-                words = (await self.placement.ask(member.slot.bundle, "tail", member.log, 1000)).rpartition(
-                    "--- process"
-                )[2]
-                crash = re.search(r"Fatal Python error: (.*)", words)
-                how = "SIGKILL, it seems, as it left no trace; the kernel sends that when memory runs out"
-                if crash:
-                    how, words = LAST_WORDS.get(crash[1], crash[1]), words[: crash.end() + 1200]
-                lines = "\n".join(words.splitlines()[1:][-25:])
+                how, lines = _cause(await self.placement.ask(member.slot.bundle, "tail", member.log, 1000))
                 raise WorkerDied(
                     f"{self._place(member)} died{during}: {how}. The end of {member.log}:\n{lines}"
                 )
@@ -152,6 +148,16 @@ class ActorGroup:
 
     def _place(self, member: Member) -> str:
         return f"{member.name} on {self.placement.sites[member.slot.bundle].address}"
+
+
+def _cause(tail: str) -> tuple[str, str]:
+    """The signal that ended a worker, and the lines of its log around that moment."""
+    lines = tail.rpartition("--- process")[2].splitlines()[1:]  # of its latest life
+    for number, line in enumerate(lines):
+        if crash := re.search(r"Fatal Python error: (.*)", line):
+            return LAST_WORDS.get(crash[1], crash[1]), "\n".join(lines[: number + 12][-TAIL_LINES:])
+    guess = "SIGKILL, it seems, as it left no trace; the kernel sends that when memory runs out"
+    return guess, "\n".join(lines[-TAIL_LINES:])
 
 
 @contextlib.asynccontextmanager
@@ -163,10 +169,8 @@ async def workers(
         bundle = [other for other in placement.reservation.slots if other.bundle == slot.bundle]
         variables = placement.variables(bundle, environment, f"{role}-{rank}")
         path = logs / f"{role}-{rank}.log"
-        actor = placement.actor(Worker, slot.bundle, runtime_env={"env_vars": variables}).remote(
-            path, os.getcwd()
-        )
-        members.append(Member(f"{role} rank {rank}", slot, path, actor))
+        worker = placement.actor(Worker, slot.bundle, runtime_env={"env_vars": variables})
+        members.append(Member(f"{role} rank {rank}", slot, path, worker.remote(path, os.getcwd())))
     try:
         yield members
     finally:

@@ -25,6 +25,9 @@ PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # so that other users of the machine cannot join
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # one for the process, since Ray keeps the first that it reads
+    "RAY_worker_niceness": "0",  # by default, trainers and engines would yield to every other process
+    "RAY_task_events_report_interval_ms": "0",  # Ray would keep a record of every call
+    "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
@@ -103,7 +106,6 @@ def _import_path() -> str:
     """So that workers find the packages that the driver found, installed or not."""
     packages = [__name__, TRAINER, SERVER]
     specs = (importlib.util.find_spec(name.partition(".")[0]) for name in packages)
-    roots = {str(Path(spec.origin).parents[1]) for spec in specs if spec and spec.origin} - {
-        *site.getsitepackages()
-    }
+    roots = {str(Path(spec.origin).parents[1]) for spec in specs if spec and spec.origin}
+    roots -= set(site.getsitepackages())
     return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *sorted(roots)]))

@@ -40,7 +40,8 @@ def doctor(argv: list[str]) -> None:
     for place, found in findings.items():
         capability = " (compute capability {}.{})".format(*found.capability) if found.capability else ""
         print(
-            f"{place}: {found.device}{capability} runs {dtype_on(reservation.device)}; shared memory {found.shared_memory / GIB:.1f} GiB free"
+            f"{place}: {found.device}{capability} runs {dtype_on(reservation.device)}; "
+            f"shared memory {found.shared_memory / GIB:.1f} GiB free"
         )
     for found in list(findings.values())[:1]:
         print("versions: " + ", ".join(f"{name} {version}" for name, version in found.versions.items()))
@@ -68,10 +69,8 @@ def _of_everything(config: Config, hardware: Hardware) -> Reservation:
 
 
 async def _examine(config: Config, reservation: Reservation, logs: Path) -> dict[str, Findings]:
-    from slimerl.cluster.actor_group import (
-        ActorGroup,
-        workers,
-    )  # these import Ray, which reads its settings then
+    # These import Ray, which reads its settings then.
+    from slimerl.cluster.actor_group import ActorGroup, workers
     from slimerl.cluster.placement import place
 
     needed = f"the check needs {len(reservation.slots)} free {reservation.resource}s"

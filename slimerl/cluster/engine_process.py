@@ -43,13 +43,10 @@ class EngineProcess:
         for i, (slots, log) in enumerate(zip(self.parts, self.logs, strict=True)):
             host = LOOPBACK if i else self.listens_at
             ports.append(await ask(slots[0].bundle, "reserve_port", self.name, host))
-            own = {
-                name: (str(value),)
-                for name, value in (flags | {"node-rank": i, "host": host, "port": ports[i]}).items()
-            }
-            variables = self.placement.variables(slots, self.generation.environment, self.name) | {
-                KEY_VARIABLE: key
-            }
+            flags |= {"node-rank": i, "host": host, "port": ports[i]}
+            own = {name: (str(value),) for name, value in flags.items()}
+            variables = self.placement.variables(slots, self.generation.environment, self.name)
+            variables[KEY_VARIABLE] = key
             arguments = ["-m", SERVER, *as_argv(self.generation.server_flags | own)]
             await ask(slots[0].bundle, "start", self.name, arguments, variables, log)
         return f"{self.listens_at}:{ports[0]}"

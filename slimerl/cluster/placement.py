@@ -38,7 +38,10 @@ class Placement:
 
     def actor(self, kind: type, bundle: int, **options: Any) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self.group, bundle)
-        return ray.remote(kind).options(num_cpus=0, scheduling_strategy=strategy, **options)
+        # With task events on, the cluster's memory would grow with every call.
+        return ray.remote(kind).options(
+            num_cpus=0, scheduling_strategy=strategy, enable_task_events=False, **options
+        )
 
     def variables(self, slots: list[Slot], environment: Environment, name: str) -> dict[str, str]:
         """For a process that sees the devices of these slots, which share a bundle."""
@@ -49,10 +52,10 @@ class Placement:
         else:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(site.gpus[slot.index] for slot in slots if site.gpus)
         variables |= environment.variables
-        preload = [site.memory_saver * environment.memory_saver, variables.get("LD_PRELOAD"), site.preload]
-        return variables | (
-            {"LD_PRELOAD": ":".join(dict.fromkeys(filter(None, preload)))} if any(preload) else {}
-        )
+        ours = site.memory_saver if environment.memory_saver else None
+        if libraries := [each for each in (ours, variables.get("LD_PRELOAD"), site.preload) if each]:
+            variables["LD_PRELOAD"] = ":".join(dict.fromkeys(libraries))
+        return variables
 
     async def host_memory(self) -> dict[str, float]:
         """The fullest node's."""

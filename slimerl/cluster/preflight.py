@@ -9,12 +9,8 @@ from slimerl.config.hardware import GIB
 
 PACKAGES = ("torch", "megatron-core", "sglang", "ray", "transformers", "torch-memory-saver")
 BF16 = (8, 0)
-ATTENTION_BACKENDS = {
-    "fa3": (8, 0),
-    "fa4": (9, 0),
-    "trtllm_mha": (9, 0),
-    "flashinfer": (7, 5),
-}  # least capability
+# The least compute capability of each.
+ATTENTION_BACKENDS = {"fa3": (8, 0), "fa4": (9, 0), "trtllm_mha": (9, 0), "flashinfer": (7, 5)}
 LEAST_SHARED_MEMORY = GIB // 2
 
 

@@ -31,7 +31,8 @@ def serve(checkpoint: str, host: str, port: int, device: Device | None, tensor: 
     address = socket.gethostbyname(host)
     if not ipaddress.ip_address(address).is_loopback and not os.environ.get(KEY_VARIABLE):
         raise UsageError(
-            f"--host {host} needs a key in {KEY_VARIABLE}: whoever can update an engine's weights can run code in it"
+            f"--host {host} needs a key in {KEY_VARIABLE}: "
+            "whoever can update an engine's weights can run code in it"
         )
 
     node, folder = this_node(), local_folder(checkpoint)

@@ -47,7 +47,7 @@ def main(scratch: str, command: list[str]) -> int:
     prctl = ctypes.CDLL(None).prctl
     prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals everyone; the driver saves first
-    older, mapped, looked = set(SHARED_MEMORY.iterdir()), set(), 0.0
+    older, mapped, looked = set(SHARED_MEMORY.iterdir()), set[Path](), 0.0
     child = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     )
@@ -70,7 +70,9 @@ def main(scratch: str, command: list[str]) -> int:
         path.unlink(missing_ok=True)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
-    return 128 - status if status and status < 0 else status or 0
+    if status is None:
+        return 0
+    return 128 - status if status < 0 else status  # a signal, as a shell reports it
 
 
 def _mapped_files() -> set[Path]:

@@ -1,6 +1,7 @@
 """The Ray actor in each slot: it joins a process group, and then hosts a trainer rank."""
 
 import faulthandler
+import gc
 import os
 import pkgutil
 import signal
@@ -22,6 +23,7 @@ class Worker:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
         print(f"--- process {os.getpid()} starts", flush=True)
+        gc.disable()  # until `load`: imports make millions of objects that never die
         faulthandler.enable(2)
         faulthandler.register(signal.SIGTERM, 2)  # and go on: the driver saves, and then ends us
         if os.path.isdir(folder):
@@ -54,7 +56,10 @@ class Worker:
             raise RuntimeError(f"an all-reduce over {size} ranks gave {total[0]}")
 
     def load(self, setup: TrainerSetup) -> None:
-        self.rank = pkgutil.resolve_name(TRAINER)(setup)
+        rank = pkgutil.resolve_name(TRAINER)
+        gc.freeze()
+        gc.enable()
+        self.rank = rank(setup)
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self.rank, method)(*args)

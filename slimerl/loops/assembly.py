@@ -41,13 +41,8 @@ class Assembly:
     def __init__(
         self, inputs: Inputs, start: Start, journal: Journal, run_dir: Path, shortage: Callable[[], str]
     ) -> None:
-        self.inputs, self.start, self.journal, self.run_dir, self.shortage = (
-            inputs,
-            start,
-            journal,
-            run_dir,
-            shortage,
-        )
+        self.inputs, self.start, self.journal = inputs, start, journal
+        self.run_dir, self.shortage = run_dir, shortage
         self.config, self.plan, self.logs = inputs.config, inputs.plan, run_dir / "logs"
         self.stack = contextlib.AsyncExitStack()
 
@@ -72,14 +67,12 @@ class Assembly:
     def _supervisors(self, job: Job) -> list[Awaitable[None]]:
         watchers: list[Awaitable[None]] = [job.trainer.watch()] if job.trainer else []
         if dispatcher := job.turns.dispatcher:
-            for engine in dispatcher.fleet.engines:
-                watchers.append(
-                    dispatcher.fleet.supervise(
-                        engine,
-                        job.turns.recover,
-                        lambda message: self.journal.fault("engine_restart", message, job.trained),
-                    )
-                )
+
+            def report(message: str) -> None:
+                self.journal.fault("engine_restart", message, job.trained)
+
+            fleet = dispatcher.fleet
+            watchers += [fleet.supervise(engine, job.turns.recover, report) for engine in fleet.engines]
         return watchers
 
     async def _assemble(self) -> Job:
@@ -87,12 +80,8 @@ class Assembly:
         ledger, watch = Ledger(inputs.new_source()), Stopwatch()
         if start.checkpoint:
             restore(start.checkpoint, ledger)
-        external = [
-            engine.address
-            for engine in (plan.generation.engines if plan.generation else ())
-            if engine.address
-        ]
-        peer = urlsplit("//" + external[0].removeprefix("http://")).hostname if external else None
+        external = plan.generation.engines[0].address if plan.generation else None
+        peer = urlsplit("//" + external.removeprefix("http://")).hostname if external else None
         placement = await stack.enter_async_context(
             place(plan.reservation, config.faults.placement_timeout, self.shortage, peer)
         )
@@ -117,9 +106,9 @@ class Assembly:
             turns,
             self.journal,
             watch,
-            start.rollout_id,
-            steps,
-            start.rollout_id,
+            trained=start.rollout_id,
+            steps=steps,
+            saved=start.rollout_id,
         )
 
     async def _preflight(self, placement: Placement) -> ActorGroup | None:
@@ -201,9 +190,8 @@ class Assembly:
             )
             self.stack.push_async_callback(turns.sync.broadcast.close)
         if fleet:
-            as_loaded = start.weights.get("policy") == inputs.hf_folder and all(
-                e.process for e in fleet.engines
-            )
+            ours = all(engine.process for engine in fleet.engines)
+            as_loaded = ours and start.weights.get("policy") == inputs.hf_folder
             await turns.welcome(fleet.engines, config.weights.check_weight_update_equal, as_loaded)
             if failed := [engine for engine in fleet.engines if engine not in fleet.serving()]:
                 ending = failed[0].process and await failed[0].process.ending()

@@ -57,7 +57,8 @@ class Journal:
             rollout.metrics["rollout/prompts_dropped"] = dropped
             if dropped > 2 * self._dropped:
                 log.warning(
-                    f"{dropped} prompts so far were dropped: longer than {inputs.prompts.max_prompt_len} tokens"
+                    f"{dropped} prompts so far were dropped: "
+                    f"longer than {inputs.prompts.max_prompt_len} tokens"
                 )
                 self._dropped = dropped
 
@@ -73,13 +74,9 @@ class Journal:
     def evaluation(self, trained: int, results: dict[str, list[Group]], metrics: Metrics) -> None:
         config = self.config
         key = config.evaluation.eval_reward_key or config.reward.reward_key
-        if pattern := config.debug.save_debug_rollout_data:
-            if "{rollout_id}" in pattern:
-                save_dump(
-                    pattern,
-                    f"eval_{trained}",
-                    [s for groups in results.values() for group in groups for s in group],
-                )
+        if (pattern := config.debug.save_debug_rollout_data) and "{rollout_id}" in pattern:
+            samples = [sample for groups in results.values() for group in groups for sample in group]
+            save_dump(pattern, f"eval_{trained}", samples)
         custom = hook(config.plugins.custom_eval_rollout_log_function_path)
         if custom and custom(trained, self.inputs.args, evaluation_data(results, key), metrics):
             return

@@ -100,11 +100,10 @@ async def _attempts(
 
 def _warn_of_a_full_disk(config: Config, plan: Plan) -> None:
     if config.checkpoint.save and plan.trainer:
-        needed, free = (
-            plan.model.parameters * CHECKPOINT_BYTES,
-            free_disk(Path(config.checkpoint.save).resolve()),
-        )
+        needed = plan.model.parameters * CHECKPOINT_BYTES
+        free = free_disk(Path(config.checkpoint.save).resolve())
         if 2 * needed > free:
             log.warning(
-                f"a checkpoint takes about {needed / GIB:.0f} GiB, two exist during a save, and --save has {free / GIB:.0f} GiB free"
+                f"a checkpoint takes about {needed / GIB:.0f} GiB, two exist during a save, "
+                f"and --save has {free / GIB:.0f} GiB free"
             )

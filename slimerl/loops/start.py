@@ -45,7 +45,8 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
     checkpoint = read_checkpoint(loaded) if loaded else None
     if loaded and not checkpoint:
         log.info(
-            f"taking only the weights of {loaded}: the optimizer, the step and the data position are not restored"
+            f"taking only the weights of {loaded}: "
+            "the optimizer, the step and the data position are not restored"
         )
         if saved:
             raise UsageError(

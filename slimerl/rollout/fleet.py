@@ -114,9 +114,8 @@ class Fleet:
             await engine.process.stop()
             self._starts += 1  # no two lives, of this engine or another, sample with one seed
             key = self._key
-            address = await engine.process.start(
-                key, hash((self.config.model.seed, self.version, self._starts)) % 2**30
-            )
+            seed = hash((self.config.model.seed, self.version, self._starts)) % 2**30
+            address = await engine.process.start(key, seed)
         engine.client = client = EngineClient(address, key, self.faults.distributed_timeout_minutes * 60)
         seconds = (
             self.faults.engine_start_timeout if engine.process else self.faults.rollout_health_check_timeout
@@ -154,9 +153,8 @@ class Fleet:
                 last = str(error)
                 await asyncio.sleep(0.3)
             except EngineRefused as error:
-                return f"refused us: {error}" + (
-                    f" (is {KEY_VARIABLE} its key?)" if error.status in (401, 403) else ""
-                )
+                hint = f" (is {KEY_VARIABLE} its key?)" if error.status in (401, 403) else ""
+                return f"refused us: {error}{hint}"
         return f"gave no answer within {seconds:g} s: {last}"
 
     async def supervise(
@@ -176,12 +174,12 @@ class Fleet:
                 where = f"{engine.name} on {engine.process.host if engine.process else engine.plan.address}"
                 if not engine.health.may_restart(self.version) and (engine.process or len(self.engines) == 1):
                     raise SlimerlError(
-                        f"{where} {failure}\nIt has used up --max-engine-restarts {self.faults.max_engine_restarts}."
+                        f"{where} {failure}\n"
+                        f"It has used up --max-engine-restarts {self.faults.max_engine_restarts}."
                     )
                 log.debug(f"{where} {failure}")
-                report(
-                    f"{where} {failure.partition('. The end of')[0]}; {'restarting it' if engine.process else 'dropped until it returns'}"
-                )
+                remedy = "restarting it" if engine.process else "dropped until it returns"
+                report(f"{where} {failure.partition('. The end of')[0]}; {remedy}")
                 while (failure := await recover(engine)) and not engine.process:
                     await asyncio.sleep(self.faults.rollout_health_check_interval)
             if engine.health.state is State.SERVING:

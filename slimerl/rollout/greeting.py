@@ -39,7 +39,8 @@ async def check_model(client: EngineClient, info: dict[str, Any], model: Archite
         for name, theirs in vars(read_architecture(folder)).items():
             if name != "max_positions" and theirs != getattr(model, name):
                 raise UsageError(
-                    f"{client.url} serves a model with {name} {theirs}, but --hf-checkpoint has {getattr(model, name)}"
+                    f"{client.url} serves a model with {name} {theirs}, "
+                    f"but --hf-checkpoint has {getattr(model, name)}"
                 )
     if info.get("pp_size", 1) != 1 or (info.get("dp_size", 1) != 1 and not info.get("enable_dp_attention")):
         raise UsageError(

@@ -118,13 +118,8 @@ class WeightSync:
         buckets: list[list[TensorInfo]],
         run_dir: Path,
     ) -> None:
-        self.config, self.args, self.trainer, self.fleet, self.count = (
-            config,
-            args,
-            trainer,
-            fleet,
-            len(buckets),
-        )
+        self.config, self.args, self.trainer, self.fleet = config, args, trainer, fleet
+        self.count = len(buckets)
         self.ipc, self.broadcast = Ipc(plan), Broadcast(plan, trainer, fleet, buckets)
         self.transports: dict[Any, BucketTransport] = {"ipc": self.ipc, "broadcast": self.broadcast}
         self.folder = Path(config.weights.update_weight_disk_dir or run_dir / "weights").resolve()

@@ -26,6 +26,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 GAP = "train/train_rollout_logprob_abs_diff"
 KEY = "a-key-for-the-tests"
+HOOKS = "tests.e2e.hooks"
 DEADLINE = 500
 
 
@@ -143,7 +144,7 @@ def slimerl(folder, words, env=None):
     return Command([sys.executable, "-m", "slimerl", *shlex.split(words)], folder, env)
 
 
-def prompts(path, count=64):
+def prompts(path, count=4000):
     rows = ({"input": f"What follows {i}? Be brief.", "label": str(i)} for i in range(count))
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -156,6 +157,28 @@ def grpo(model, folder, rollouts=3):
         f"--apply-chat-template --rm-type random --num-rollout {rollouts} --rollout-batch-size 4 "
         "--n-samples-per-prompt 4 --rollout-max-response-len 8 --lr 1e-2 --lr-decay-style constant"
     )
+
+
+def dumping(folder):
+    return f"--save-debug-rollout-data {folder}/{{rollout_id}}.pt"
+
+
+def dumped(folder, rollouts):
+    from slimerl.data.dumps import load_dump
+
+    return [load_dump(folder / f"{rollout_id}.pt") for rollout_id in range(rollouts)]
+
+
+def assert_each_prompt_once(folder, rollouts):
+    """For the flags of `grpo` and `dumping`, within one epoch."""
+    labels = sorted(int(sample.label) for samples in dumped(folder, rollouts) for sample in samples)
+    assert labels == sorted(list(range(4 * rollouts)) * 4)
+
+
+def assert_in_step(run, steps):
+    assert len(run.series(GAP)) == steps
+    assert max(run.series(GAP)) < 1e-3
+    assert min(run.series("train/grad_norm")) > 0
 
 
 def free_port():

@@ -1,0 +1,77 @@
+"""Plug-ins with which the tests act at a chosen moment of a run."""
+
+import json
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import psutil
+
+from slimerl.rollout.manager import MANAGER
+
+STRUCK = set()  # weight versions
+
+
+def hold_the_last_rollout(rollout_id, args, samples, metrics, seconds):
+    """Until the test removes the file."""
+    if rollout_id == args.num_rollout - 1:
+        (held := Path(args.run_dir) / "held").touch()
+        deadline = time.monotonic() + 50
+        while held.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+
+def strike_engine(args, groups):
+    """A dynamic filter, so it runs while later groups are on the engine.
+
+    FAULTS has "moment process signal" by weight version.
+    """
+    fleet = MANAGER.get().dispatcher.fleet
+    engine, fault = fleet.engines[0], json.loads(os.environ["FAULTS"]).get(str(fleet.version))
+    if not fault or fleet.version in STRUCK:
+        return True
+    STRUCK.add(fleet.version)
+    moment, victim, name = fault.split()
+    call, routes = engine.client.call, []
+
+    async def call_and_strike(route, *rest, **options):
+        routes.append(route.startswith({"generation": "/generate", "update": "/update_weights_from"}[moment]))
+        if routes[-1] and sum(routes) == 2:  # a request or a bucket has gone before, and more will follow
+            engine_process(victim).send_signal(signal.Signals[name])
+        return await call(route, *rest, **options)
+
+    engine.client.call = call_and_strike
+    return True
+
+
+def engine_process(kind):
+    descendants = psutil.Process().children(recursive=True)
+    (scheduler,) = (process for process in descendants if process.name().startswith("sglang::sched"))
+    return scheduler if kind == "scheduler" else scheduler.parent()
+
+
+def kill_the_last_rank_once(args, rollout_id, step_id, model, optimizer, scheduler):
+    """Between the two steps of rollout 2, when the weights are no checkpoint's."""
+    import torch.distributed as dist
+
+    mark = Path(args.run_dir) / "killed"
+    if (rollout_id, step_id) == (2, 1) and dist.get_rank() == dist.get_world_size() - 1 and not mark.exists():
+        mark.touch()
+        print("these are the last words", flush=True)
+        os.kill(os.getpid(), signal.Signals[os.environ["SIGNAL"]])
+
+
+def swap_weights(args, folder, engines):
+    """From version 1 on, the engines read the weights that the run began with."""
+    if not folder.endswith("000"):
+        (written,) = Path(folder).glob("*.safetensors")
+        shutil.copy(Path(args.hf_checkpoint) / "model.safetensors", written)
+
+
+def oracle_rollout(args, rollout_id, data_source, evaluation=False):
+    from tests import oracle
+
+    samples = oracle.rollout(rollout_id, sizes=(4, 4, 4, 4))
+    return [samples[start : start + 4] for start in range(0, 16, 4)]

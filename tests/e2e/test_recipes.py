@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests import tiny
+from tests.e2e.harness import ROOT
+
+QWEN3 = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960, "rope_theta": 1e6}
+SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+UNTIED = {"tie_word_embeddings": False}
+RECIPES = {
+    "one-gpu.sh": ("qwen3", (28, 2048, 6144, 16, 8), {}, "1 GPUs"),
+    "eight-gpus.sh": ("qwen3", (36, 4096, 12288, 32, 8), UNTIED, "8 GPUs"),
+    "several-nodes.sh": ("qwen3_moe", (48, 2048, 6144, 32, 4), UNTIED | EXPERTS, "24 GPUs"),
+}
+
+
+@pytest.mark.parametrize("recipe", sorted(path.name for path in (ROOT / "scripts" / "recipes").iterdir()))
+def test_a_recipe_plans_from_a_config_alone(tmp_path, recipe):
+    family, sizes, more, placement = RECIPES[recipe]
+    model = tiny.config_only(tmp_path, family, **QWEN3, **dict(zip(SIZES, sizes, strict=True)), **more)
+    variables = {"PYTHON": sys.executable, "MODEL": str(model), "DATA": "absent.jsonl", "OUT": "absent"}
+    result = subprocess.run(
+        [ROOT / "scripts" / "recipes" / recipe, "--dry-run", "--max-tokens-per-gpu", "9000"],
+        env=os.environ | variables,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert result.returncode == 0, result.stderr
+    assert f"placement  {placement}" in result.stdout
+    assert "9000 tokens a micro-batch" in result.stdout
+    assert "warning" not in result.stdout

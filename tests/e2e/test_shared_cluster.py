@@ -1,0 +1,110 @@
+"""Jobs on a Ray cluster that someone else started."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from slimerl.cluster import warden
+from tests.e2e.harness import Command, assert_in_step, free_port, grpo, trained
+
+pytestmark = pytest.mark.e2e
+
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+HEAD, OTHER = "10.77.0.1", "10.77.0.2"
+
+
+@contextlib.contextmanager
+def ray_node(log, flags, enter=(), env=None):
+    """Yields once it is up."""
+    home = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would ask cloud metadata addresses
+    command = [*enter, *RAY, "start", "--block", "--disable-usage-stats", "--object-store-memory=200000000"]
+    command += shlex.split(flags) + [f"--temp-dir={home}"] * ("--head" in flags)
+    variables = {"HOME": str(home), "PYTHONUNBUFFERED": "1", "RAY_enable_worker_prestart": "0"}
+    with log.open("w") as output:
+        node = warden.start(
+            command, str(home), env=os.environ | variables | (env or {}), stdout=output, stderr=output
+        )
+    try:
+        for _ in range(600):
+            if "Ray runtime started" in log.read_text():
+                break
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                node.wait(0.2)
+        assert "Ray runtime started" in log.read_text(), log.read_text()
+        yield
+    finally:
+        warden.stop(node)
+
+
+@contextlib.contextmanager
+def namespace():
+    """Yields the process that holds it."""
+    command = ["unshare", "--net", "sh", "-c", "ip link set lo up && echo && read _"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("cannot make a network namespace")
+        yield holder.pid
+
+
+def inside(pid):
+    return ["nsenter", f"--net=/proc/{pid}/ns/net"]
+
+
+def ip(pid, words):
+    subprocess.run([*inside(pid), "ip", *words.split()], check=True, timeout=30)
+
+
+def test_a_job_says_what_it_waits_for_until_the_timeout(tiny_model, tmp_path):
+    port, loopback = free_port(), {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    layout = "--actor-num-nodes 2 --actor-num-gpus-per-node 2 --colocate --placement-timeout 5"
+    flags = f"{grpo(tiny_model(), tmp_path)} {layout} --ray-address 127.0.0.1:{port}"
+    with ray_node(
+        tmp_path / "ray.log", f"--head --port={port} --num-cpus=2 --include-dashboard=false", env=loopback
+    ):
+        run = trained(tmp_path / "run", flags, status=2, env=loopback)
+    waiting, _, refusal = run.output.partition("error: no placement within --placement-timeout 5 s")
+    assert "waiting up to" in waiting
+    assert "2 CPUs are free" in waiting
+    for words in (
+        "needs 4 CPUs",
+        "127.0.0.1: 0 GPUs, 2 CPUs",
+        "--actor-num-nodes 1 --actor-num-gpus-per-node 2",
+    ):
+        assert words in refusal
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
+def test_ray_job_submit_on_two_nodes(tiny_model, tmp_path):
+    """The trainer spans the nodes, and so do an engine fed by IPC and one fed by broadcast."""
+    layout = (
+        "--actor-num-nodes 2 --actor-num-gpus-per-node 1 --num-gpus-per-node 1 --colocate "
+        "--rollout-num-gpus 4 --rollout-num-gpus-per-engine 2"
+    )
+    flags = f"{grpo(tiny_model(), tmp_path)} {layout} --run-dir {tmp_path}/run --save {tmp_path}/save"
+    with contextlib.ExitStack() as stack:
+        head, other = stack.enter_context(namespace()), stack.enter_context(namespace())
+        ip(head, f"link add wire type veth peer name wire netns {other}")
+        for pid, address in ((head, HEAD), (other, OTHER)):
+            ip(pid, f"address add {address}/24 dev wire")
+            ip(pid, "link set wire up")
+        for pid, address, role in ((head, HEAD, "--head"), (other, OTHER, f"--address={HEAD}:6379")):
+            own = f"{role} --node-ip-address={address} --num-cpus=2"
+            stack.enter_context(ray_node(tmp_path / f"{address}.log", own, inside(pid)))
+        submit = [*inside(head), *RAY, "job", "submit", "--address=http://127.0.0.1:8265", "--"]
+        with Command(
+            [*submit, sys.executable, "-m", "slimerl", "train", *shlex.split(flags)], tmp_path / "run"
+        ) as run:
+            run.finish()
+    assert_in_step(run, 3)
+    assert not run.records("events")
+    logs = [(run.folder / "logs" / name).read_text() for name in ("engine-0.log", "engine-0-node-1.log")]
+    assert "TP 2 over 2 nodes" in run.output
+    assert all(HEAD in log or OTHER in log for log in logs)
