@@ -1,4 +1,4 @@
-"""The independent reference: transformers in fp32, one sample at a time, with losses as their papers give them."""
+"""The independent reference: transformers in fp32, one sample at a time."""
 
 import random
 from collections import defaultdict
@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 
 from slimerl.data.sample import Sample
 from tests.tiny import VOCAB
+
+torch.set_num_threads(1)  # on tiny tensors more threads only wait for each other
 
 
 def rollout(seed, sizes=(4, 3, 4, 5), prompt=9):
@@ -28,6 +30,7 @@ def rollout(seed, sizes=(4, 3, 4, 5), prompt=9):
                     response_length=length,
                     loss_mask=[int(t == 0 or rng.random() < 0.8) for t in range(length)],
                     rollout_log_probs=[rng.gauss(-4.7, 0.5) for _ in range(length)],
+                    teacher_log_probs=[-3 - (7 * t + len(samples)) % 5 / 2 for t in range(length)],
                     reward=5.0 if group == 1 else rng.random(),
                     status=Sample.Status.COMPLETED,
                 )

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import tempfile
@@ -16,38 +17,30 @@ from slimerl.config.hardware import this_machine
 from slimerl.config.hub import read_architecture
 from slimerl.config.planner import make_plan
 
+TP, PP, CP, EP = (
+    f"--{name}-parallel-size 2" for name in ("tensor-model", "pipeline-model", "context", "expert-model")
+)
 BASE = "--device cpu --load-debug-rollout-data unused --lr 1e-3 --adam-eps 1e-6 --lr-decay-style constant"
 
 
 def train(model, flags, rollouts, export=None, *, weights=None, resume=None, first=0, save=None):
-    """Returns each step's metrics. `first` is the number of the first rollout."""
-    config = parse(f"--hf-checkpoint {model} {BASE} --num-rollout {first + len(rollouts)} {flags}".split())
-    plan = make_plan(config, read_architecture(model), this_machine())
-    trainer = plan.trainer
-    roles = {
-        "policy": True,
-        "reference": trainer.reference,
-        "critic": trainer.critic,
-        "teacher": trainer.teacher,
-    }
-    folders = {role: model for role, present in roles.items() if present} | (weights or {})
-    resumed = {
-        role: resume / role if role == "critic" else resume
-        for role in folders.keys() & {"policy", "critic"}
-        if resume
-    }
-    steps = trainer.steps_per_rollout
-    setup = TrainerSetup(
-        config,
-        plan,
-        plugin_args(config),
-        model,
-        model,
-        folders | resumed,
-        frozenset(resumed),
-        config.batch.num_rollout * steps,
+    """Returns each step's metrics; a rollout's last step also has the rollout's. `first` is a rollout id."""
+    setup = set_up(model, flags, first + len(rollouts), weights, resume)
+    trainer = setup.plan.trainer
+    return on_ranks(
+        len(trainer.slots), _train, setup, rollouts, first, trainer.steps_per_rollout, export, save
     )
-    return on_ranks(len(trainer.slots), _train, setup, rollouts, first, steps, export, save)
+
+
+def set_up(model, flags, rollouts, weights=None, resume=None):
+    config = parse(f"--hf-checkpoint {model} {BASE} --num-rollout {rollouts} {flags}".split())
+    plan = make_plan(config, read_architecture(model), this_machine())
+    roles = ["policy", *(role for role in ("reference", "critic", "teacher") if getattr(plan.trainer, role))]
+    resumed = {role: resume / role for role in roles if resume and (resume / role).exists()}
+    resumed |= {"policy": resume} if resume else {}
+    folders = dict.fromkeys(roles, model) | (weights or {}) | resumed
+    steps = rollouts * plan.trainer.steps_per_rollout
+    return TrainerSetup(config, plan, plugin_args(config), model, model, folders, frozenset(resumed), steps)
 
 
 def on_ranks(count, function, *args):
@@ -114,7 +107,10 @@ def _train(setup, rollouts, first, steps, export, save):
         update = Update(
             setup.config, setup.plan, setup.args, _EveryRankDrives(rank), metrics.append, i, i * steps
         )
-        asyncio.run(update.run(samples))
+        _, summary = asyncio.run(update.run(samples))
+        metrics[-1] |= summary
+        if (every := setup.config.model.ref_update_interval) and (i + 1) % every == 0:
+            rank.refresh_reference()
     if save:
         rank.save(save)
         rank.finish_save(wait=True)

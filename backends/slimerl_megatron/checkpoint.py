@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from slimerl.data.checkpoints import sync_files
 from slimerl.errors import UsageError
 from slimerl_megatron.optimizer import Learner
-from slimerl_megatron.shards import VALUE_HEAD, Shard
+from slimerl_megatron.shards import EMBEDDING, OUTPUT, VALUE_HEAD, Shard
 
 COMMON = "common.pt"
 STATE_KEYS = {"param": "param", "master_param": "param", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
@@ -83,7 +83,12 @@ def _write(boxes: list[Box], common: dict[str, Any], folder: Path, group: Any) -
 
 
 def load_weights(shards: list[Shard], folder: Path) -> None:
-    stored = _read_metadata(folder)
+    stored, model = _read_metadata(folder), shards[0].model
+    # No rank would ask for these, so nothing else would notice them.
+    surplus = [f"decoder.layers.{model.layers}."] + [OUTPUT] * model.tied
+    for key in stored:
+        if key.startswith(tuple(surplus)) and "_extra_state" not in key:
+            raise UsageError(f"the checkpoint {folder} has {key}, which by config.json the model lacks")
     boxes = [
         box
         for shard in shards
@@ -105,9 +110,9 @@ def _owned_boxes(shards: list[Shard], learner: Learner, weights: bool, state: bo
     for shard in shards:
         by_parameter[shard.parameter].append(shard)
     for parameter, start, tensors in learner.owned():
-        flat = [
-            (f"optimizer.state.{STATE_KEYS[name]}.", tensor.data) for name, tensor in tensors.items() if state
-        ]
+        flat = []
+        if state:
+            flat += [(f"optimizer.state.{STATE_KEYS[name]}.", each.data) for name, each in tensors.items()]
         if weights:
             flat.append(("", parameter.data.view(-1)[start : start + len(tensors["param"])]))
         for shard, (prefix, tensor) in itertools.product(by_parameter[parameter], flat):
@@ -160,10 +165,9 @@ def _read(boxes: list[Box], folder: Path, stored: dict[str, Any]) -> None:
         if box.key not in stored:
             raise UsageError(f"the checkpoint {folder} has no tensor {box.key}")
         size = tuple(stored[box.key].size)
-        padded = (
-            box.key.endswith(("word_embeddings.weight", "output_layer.weight")) and size[0] > box.shape[0]
-        )
-        if size[padded:] != box.shape[padded:]:
+        has_padding = box.key.endswith((EMBEDDING, OUTPUT)) and size[0] > box.shape[0]
+        first_axis = 1 if has_padding else 0
+        if size[first_axis:] != box.shape[first_axis:]:
             raise UsageError(f"{box.key} in {folder} is {size}; config.json says {box.shape}")
     try:
         dcp.load(
@@ -203,17 +207,16 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, boxes: list[Box], stored: dict[str, Any]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.boxes, self.stored = boxes, stored
+        self.stored = stored
+        self.by_key: dict[str, list[Box]] = defaultdict(list)
+        for box in boxes:
+            self.by_key[box.key].append(box)
 
     def create_local_plan(self) -> LoadPlan:
-        by_key = defaultdict(list)
-        for box in self.boxes:
-            by_key[box.key].append(box)
-        self.by_key = by_key
         return LoadPlan(
             [
                 item
-                for key, boxes in by_key.items()
+                for key, boxes in self.by_key.items()
                 for item in create_read_items_for_chunk_list(key, self.stored[key], list(map(_chunk, boxes)))
             ]
         )

@@ -77,7 +77,11 @@ def export(buckets: Iterable[dict[str, Tensor]], count: int, source: Path, folde
 
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
-        return [
-            folder / name for name in set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        ]
-    return sorted(folder.glob("*.safetensors"))
+        try:
+            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+        except (ValueError, KeyError) as error:
+            raise UsageError(f"cannot read {folder / INDEX}: {error!r}") from None
+        return [folder / name for name in sorted(names)]
+    if files := sorted(folder.glob("*.safetensors")):
+        return files
+    raise UsageError(f"{folder} has no .safetensors file, and weights in other formats are not read")

@@ -21,7 +21,9 @@ def assign_advantages(
     _, first, owner = np.unique([s.trajectory for s in sequences], return_index=True, return_inverse=True)
     # Averaging the differences to the first piece is exact when the pieces agree.
     means = rewards[first] + np.bincount(owner, rewards - rewards[first][owner]) / np.bincount(owner)
-    totals = np.bincount(owner, [penalty.sum() for penalty in penalties]) * (estimator.credit is outcome)
+    totals = np.zeros(len(first))
+    if estimator.credit is outcome:  # the others charge the KL token by token
+        totals = np.bincount(owner, [penalty.sum() for penalty in penalties])
     if final:
         rewards = rewards - totals[owner]
     else:

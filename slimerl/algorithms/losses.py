@@ -32,11 +32,16 @@ class LossInputs:
         return type(self)(*(None if column is None else column[index] for column in columns))
 
 
+def _k3(difference: Tensor) -> Tensor:
+    bounded = difference.clamp(min=-MAX_LOG_RATIO)
+    return (-bounded).expm1() + bounded
+
+
 KL_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {  # of log p - log reference, on samples from p
     "k1": lambda d: d,
     "k2": lambda d: d.square() / 2,
-    "k3": lambda d: (-d).expm1() + d,
-    "low_var_kl": lambda d: ((-d.clamp(min=-MAX_LOG_RATIO)).expm1() + d).clamp(-10, 10),
+    "k3": _k3,
+    "low_var_kl": lambda d: _k3(d).clamp(-10, 10),
 }
 
 
@@ -62,7 +67,8 @@ def cispo(log_probs: Tensor, log_ratio: Tensor, batch: LossInputs, options: Algo
     assert batch.advantages is not None
     ratio = log_ratio.detach().exp()
     weight = ratio.clamp(*_bounds(options))
-    return {"pg_loss": -weight * batch.advantages * log_probs, "pg_clipfrac": (weight != ratio).float()}
+    changed = (weight != ratio) & (batch.advantages != 0)  # as in `clipped`, where the clip changes the loss
+    return {"pg_loss": -weight * batch.advantages * log_probs, "pg_clipfrac": changed.float()}
 
 
 SURROGATES = {"gspo": gspo, "cispo": cispo}  # every other estimator is clipped

@@ -57,11 +57,20 @@ def _convert(
             sequence.columns[name] = np.empty(0, np.float32)
         elif getattr(sample, name) is not None:
             sequence.columns[name] = over_response(name)[kept]
+            if name in needed and not np.isfinite(sequence.columns[name]).all():
+                raise ValueError(f"{name} is not finite at every loss token")
     if "rollout_routed_experts" in needed and len(kept):
-        routes = np.asarray(sample.rollout_routed_experts, np.int16).reshape(
-            -1, model.layers, model.experts_per_token
-        )
-        if len(routes) < sequence.targets[-1]:
-            raise ValueError(f"rollout_routed_experts covers {len(routes)} of {sequence.targets[-1]} tokens")
-        sequence.routes = routes
+        sequence.routes = _routes(sample, model, sequence.targets[-1])
     return sequence
+
+
+def _routes(sample: Sample, model: Architecture, tokens: int) -> np.ndarray:
+    flat, shape = np.asarray(sample.rollout_routed_experts), (model.layers, model.experts_per_token)
+    if flat.size % (shape[0] * shape[1]):
+        raise ValueError(f"rollout_routed_experts must have {shape[0]} layers x {shape[1]} experts a token")
+    routes = flat.reshape(-1, *shape)
+    if len(routes) < tokens:
+        raise ValueError(f"rollout_routed_experts covers {len(routes)} of {tokens} tokens")
+    if not 0 <= routes.min() <= routes.max() < model.experts:
+        raise ValueError(f"rollout_routed_experts names experts outside the model's {model.experts}")
+    return routes.astype(np.int16)

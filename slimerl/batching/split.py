@@ -13,10 +13,10 @@ from slimerl.config.plan import Packing
 type Cost = Callable[[int, int, int], int]  # of unique tokens, attended pairs and loss tokens
 
 IMBALANCE = 1.1  # groups are cut only while the busiest rank is this far above the mean
-CUT_ROUNDS = 4
+CUT_ROUNDS = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class _Chunk:
     """Sequences of one group that stay together."""
 
@@ -31,23 +31,26 @@ def split_step(sequences: list[Sequence], ranks: int, packing: Packing, cost: Co
     for sequence in sequences:
         groups[sequence.group].append(sequence)
     chunks = [chunk for group in groups.values() for chunk in _chunks(group, packing, cost)]
-    shares = _balance(chunks, ranks)
-    for _ in range(CUT_ROUNDS):
-        limit = IMBALANCE * sum(chunk.work for chunk in chunks) / ranks
-        busy = [max(share, key=lambda c: len(c.sequences)) for share in shares if _work(share) > limit]
-        cut = [chunk for chunk in chunks if not any(chunk is each for each in busy)]
-        for chunk in busy:
-            half = len(chunk.sequences) // 2
-            cut += _chunks(chunk.sequences[:half], packing, cost) + _chunks(
-                chunk.sequences[half:], packing, cost
-            )
-        trial = _balance(cut, ranks)
-        if len(cut) == len(chunks) or max(map(_work, trial)) > max(map(_work, shares)):
-            break
-        chunks, shares = cut, trial
-    batches = [_fill(share, packing) for share in shares]
+    batches = [_fill(share, packing) for share in _share_out(chunks, ranks, packing, cost)]
     count = max(1, *map(len, batches))
     return [each + [[] for _ in range(count - len(each))] for each in batches]
+
+
+def _share_out(chunks: list[_Chunk], ranks: int, packing: Packing, cost: Cost) -> list[list[_Chunk]]:
+    """Halves a chunk of each busy rank, round by round, and takes the round that would finish first."""
+    trials = [_balance(chunks, ranks)]
+    for _ in range(CUT_ROUNDS):
+        limit = IMBALANCE * _work(chunks) / ranks
+        busy = [max(share, key=lambda c: len(c.sequences)) for share in trials[-1] if _work(share) > limit]
+        if all(len(chunk.sequences) == 1 for chunk in busy):
+            break
+        chunks = [chunk for chunk in chunks if chunk not in busy]
+        for chunk in busy:
+            half = len(chunk.sequences) // 2
+            for part in (chunk.sequences[:half], chunk.sequences[half:]):
+                chunks += _chunks(part, packing, cost)
+        trials.append(_balance(chunks, ranks))
+    return min(trials, key=lambda shares: max(map(_work, shares)))
 
 
 def _chunks(group: list[Sequence], packing: Packing, cost: Cost) -> list[_Chunk]:

@@ -38,9 +38,9 @@ def policy_loss(
     options, plugins = setup.config.algorithm, setup.config.plugins
     responses, weights = Responses(sequences, log_probs.device), inputs.weights
     custom_tis = hook(plugins.custom_tis_function_path)
-    terms = losses.policy_loss(
-        log_probs, entropy, inputs, options.model_copy(update={"use_tis": options.use_tis and not custom_tis})
-    )
+    if custom_tis:
+        options = options.model_copy(update={"use_tis": False})
+    terms = losses.policy_loss(log_probs, entropy, inputs, options)
     sums = {name: term @ weights for name, term in terms.items()}
     rest = losses.regularisers(log_probs, entropy, inputs, options)["loss"] @ weights
     pg_loss, masks = responses.flat(terms["pg_loss"]), responses.loss_masks
@@ -73,19 +73,17 @@ def custom_loss(setup: TrainerSetup, step: Step, sequences: MicroBatch, logits: 
     device = logits.device
     responses = Responses(sequences, device)
     tokens = [torch.tensor(sequence.tokens, dtype=torch.long, device=device) for sequence in sequences]
+    padding = logits.shape[1] - sum(responses.total_lengths)
     batch: dict[str, Any] = {
         "unconcat_tokens": tokens,
-        "tokens": torch.nn.functional.pad(
-            torch.cat(tokens), (0, logits.shape[1] - sum(responses.total_lengths))
-        )[None],
+        "tokens": torch.nn.functional.pad(torch.cat(tokens), (0, padding))[None],
         "total_lengths": responses.total_lengths,
         "response_lengths": responses.lengths,
         "loss_masks": responses.loss_masks,
     }
-    for name in sequences[0].columns:
-        batch[name] = responses.each(
-            torch.cat([torch.tensor(s.columns[name]) for s in sequences]).float().to(device)
-        )
+    for name in set.intersection(*(set(sequence.columns) for sequence in sequences)):
+        column = torch.cat([torch.tensor(sequence.columns[name]) for sequence in sequences])
+        batch[name] = responses.each(column.float().to(device))
     weights = torch.cat([torch.full((len(s.targets),), s.weight * step.normalizer) for s in sequences])
     weights = responses.flat(weights.to(device))
     function = load_function(setup.config.plugins.custom_loss_function_path)

@@ -70,8 +70,8 @@ def take_edits(data: dict[str, Any], sequences: list[Sequence]) -> None:
             raise UsageError(
                 "--rollout-data-postprocess-path may clear entries of loss_masks, but not set any"
             )
-        for name, column in sequence.columns.items():
-            sequence.columns[name] = (
-                np.asarray(data[name][i], np.float32)[places] if name in data else column
-            )[kept]
+        for name in sequence.columns.keys() | {"advantages", "returns"}:
+            if data.get(name) is not None:
+                sequence.columns[name] = np.asarray(data[name][i], np.float32)[places]
+        sequence.columns = {name: column[kept] for name, column in sequence.columns.items()}
         sequence.targets = sequence.targets[kept]

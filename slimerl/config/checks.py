@@ -1,36 +1,25 @@
-"""Refuses options that contradict each other, or that would reach no code."""
+"""Refuses options that contradict each other, and finds those that would reach no code.
+
+An idle option is refused if the run would then train otherwise than its author meant. Else it gets a note.
+"""
 
 import re
 from collections.abc import Iterator
 
 from slimerl.config.architecture import Architecture
-from slimerl.config.options import Config, flag
+from slimerl.config.options import SECTIONS, Config, flag
 from slimerl.errors import UsageError
 
-# An option, and those of which it needs one to have any effect.
+# An option, and those of which it needs one.
 NEEDS = {
-    "save_interval": ("save", "save_hf"),
-    "async_save": ("save",),
-    "keep_last_checkpoints": ("save",),
-    "no_save_optim": ("save",),
     "kl_loss_coef": ("use_kl_loss",),
-    "ref_update_interval": ("use_kl_loss", "kl_coef"),
     "overlong_buffer_len": ("rollout_max_response_len",),
     "overlong_penalty": ("overlong_buffer_len",),
-    "mask_offpolicy_in_partial_rollout": ("partial_rollout",),
-    "max_filtered_groups": ("dynamic_sampling_filter_path",),
     "group_rm": ("custom_rm_path",),
     "opd_type": ("use_opd",),
     "opd_teacher_load": ("use_opd",),
     "opd_kl_coef": ("use_opd",),
-    "use_opd": ("opd_teacher_load", "rm_url", "load_debug_rollout_data"),
-    "tis_clip": ("use_tis", "custom_tis_function_path"),
-    "tis_clip_low": ("use_tis", "custom_tis_function_path"),
-    "overlap_cpu_optimizer_d2h_h2d": ("optimizer_cpu_offload",),
-    "recompute_method": ("recompute_granularity",),
-    "recompute_num_layers": ("recompute_granularity",),
-    "eval_interval": ("eval_prompt_data", "eval_config", "eval_function_path", "rollout_function_path"),
-    "num_epoch": ("prompt_data", "data_source_path"),
+    "use_opd": ("opd_teacher_load", "rm_url", "load_debug_rollout_data", "debug_train_only"),
 }
 EXCLUDES = (
     ("debug_rollout_only", "debug_train_only"),
@@ -40,29 +29,78 @@ EXCLUDES = (
     ("calculate_per_token_loss", "loss_normalizer_length"),
     ("use_routing_replay", "use_rollout_routing_replay"),
     ("use_routing_replay", "rollout_data_postprocess_path"),
+    ("custom_convert_samples_to_train_data_path", "custom_reward_post_process_path"),
     ("lr_warmup_iters", "lr_warmup_fraction"),
     ("eval_prompt_data", "eval_config"),
 )
-# An option, and the values that another must have for it to have any effect.
-ONLY_WITH = {
-    "critic_lr": ("advantage_estimator", "ppo"),
-    "lambd": ("advantage_estimator", "ppo"),
-    "value_clip": ("advantage_estimator", "ppo"),
-    "num_critic_only_steps": ("advantage_estimator", "ppo"),
-    "gamma": ("advantage_estimator", "ppo", "reinforce_plus_plus", "reinforce_plus_plus_baseline"),
-    "lr_wsd_decay_iters": ("lr_decay_style", "WSD"),
-    "lr_wsd_decay_style": ("lr_decay_style", "WSD"),
-    "custom_loss_function_path": ("loss_type", "custom_loss"),
-    "custom_tis_function_path": ("loss_type", "policy_loss"),
-    "custom_pg_loss_reducer_function_path": ("loss_type", "policy_loss"),
-    "use_tis": ("loss_type", "policy_loss"),
-    "entropy_coef": ("loss_type", "policy_loss", "sft_loss"),
-    "kl_loss_coef": ("loss_type", "policy_loss", "sft_loss"),
-    "disable_compute_advantages_and_returns": ("loss_type", "sft_loss", "custom_loss"),
-    "update_weight_disk_dir": ("update_weight_transport", "disk"),
-    "update_weight_disk_keep_files": ("update_weight_transport", "disk"),
-    "custom_update_weight_post_write_path": ("update_weight_transport", "disk"),
+# An option, and the values of --loss-type that it needs.
+LOSS_TYPES = {
+    "custom_loss_function_path": ("custom_loss",),
+    "custom_tis_function_path": ("policy_loss",),
+    "custom_pg_loss_reducer_function_path": ("policy_loss",),
+    "use_tis": ("policy_loss",),
+    "use_rollout_logprobs": ("policy_loss", "custom_loss"),
+    "entropy_coef": ("policy_loss", "sft_loss"),
+    "kl_loss_coef": ("policy_loss", "sft_loss"),
+    "disable_compute_advantages_and_returns": ("sft_loss", "custom_loss"),
 }
+
+WANDB = [name for name in SECTIONS["tracking"].model_fields if "wandb_" in name]
+# Options, and those without any of which they are idle.
+IDLE_WITHOUT = {
+    "save_interval": "save save_hf",
+    "async_save keep_last_checkpoints no_save_optim": "save",
+    "mask_offpolicy_in_partial_rollout": "partial_rollout",
+    "max_filtered_groups": "dynamic_sampling_filter_path",
+    "tis_clip tis_clip_low": "use_tis custom_tis_function_path",
+    "overlap_cpu_optimizer_d2h_h2d": "optimizer_cpu_offload",
+    "lr_warmup_init": "lr_warmup_iters lr_warmup_fraction",
+    "evaluation custom_eval_rollout_log_function_path": (
+        "eval_prompt_data eval_config eval_function_path rollout_function_path"
+    ),
+    " ".join(WANDB): "use_wandb",
+}
+# Options, another option, and its values without which they are idle.
+IDLE_UNLESS = (
+    ("critic_lr lambd value_clip num_critic_only_steps", "advantage_estimator", "ppo"),
+    ("gamma", "advantage_estimator", "ppo reinforce_plus_plus reinforce_plus_plus_baseline"),
+    ("disable_grpo_std_normalization", "advantage_estimator", "grpo gspo cispo"),
+    (
+        "disable_rewards_normalization",
+        "advantage_estimator",
+        "grpo gspo cispo rloo reinforce_plus_plus_baseline",
+    ),
+    ("eps_clip eps_clip_high eps_clip_c", "loss_type", "policy_loss custom_loss"),
+    ("min_lr", "lr_decay_style", "linear cosine inverse-square-root WSD"),
+    ("lr_wsd_decay_iters lr_wsd_decay_style", "lr_decay_style", "WSD"),
+    ("recompute_method recompute_num_layers", "recompute_granularity", "full"),
+    (
+        "update_weight_disk_dir update_weight_disk_keep_files custom_update_weight_post_write_path",
+        "update_weight_transport",
+        "disk",
+    ),
+)
+OF_ADVANTAGES = (
+    "disable_grpo_std_normalization disable_rewards_normalization normalize_advantages overlong_buffer_len "
+    "overlong_penalty use_routing_replay"
+)
+
+
+def idle_options(config: Config) -> Iterator[tuple[str, str]]:
+    """Each reason that applies, and the options, or sections of them, that it leaves idle."""
+    values, changed = config.flat(), config.changed()
+    for names, others in IDLE_WITHOUT.items():
+        if changed.isdisjoint(others.split()):
+            yield f"there is no {' or '.join(map(flag, others.split()))}", names
+    for names, other, wanted in IDLE_UNLESS:
+        if values[other] not in wanted.split():
+            yield f"{flag(other)} is not {' or '.join(wanted.split())}", names
+    if not config.algorithm.uses_advantages:
+        yield "this loss has no advantages", OF_ADVANTAGES
+    if config.batch.num_rollout is not None:
+        yield "--num-rollout is given", "num_epoch"
+    if config.optimizer.lr_decay_style == "constant" and not config.optimizer.lr_warmup_fraction:
+        yield "the learning rate is constant", "lr_decay_iters"
 
 
 def check_options(config: Config, model: Architecture) -> None:
@@ -71,35 +109,40 @@ def check_options(config: Config, model: Architecture) -> None:
 
 
 def _problems(config: Config, model: Architecture) -> Iterator[str]:
-    values, changed = config.flat(), config.changed()
+    changed = config.changed()
     for name, others in NEEDS.items():
         if name in changed and not changed.intersection(others):
             yield f"{flag(name)} needs {' or '.join(map(flag, others))}"
     for one, other in EXCLUDES:
         if {one, other} <= changed:
             yield f"{flag(one)} and {flag(other)} exclude each other"
-    for name, (other, *allowed) in ONLY_WITH.items():
-        if name in changed and values[other] not in allowed:
-            yield f"{flag(name)} needs {flag(other)} {' or '.join(allowed)}"
+    for name, allowed in LOSS_TYPES.items():
+        if name in changed and config.algorithm.loss_type not in allowed:
+            yield f"{flag(name)} needs --loss-type {' or '.join(allowed)}"
 
     algorithm, optimizer, batch = config.algorithm, config.optimizer, config.batch
     if batch.num_rollout is None and batch.num_epoch is None:
         yield "--num-rollout or --num-epoch is required"
+    if batch.num_rollout is None and not changed & {"prompt_data", "data_source_path"}:
+        yield "--num-epoch needs --prompt-data or --data-source-path"
     if algorithm.loss_type == "custom_loss" and not config.plugins.custom_loss_function_path:
         yield "--loss-type custom_loss needs --custom-loss-function-path"
     if not algorithm.uses_advantages and (idle := changed & {"kl_coef", "use_opd", "advantage_estimator"}):
-        yield f"{flag(idle.pop())} changes advantages, and this loss has none"
+        yield f"{flag(min(idle))} changes advantages, and this loss has none"
     if algorithm.eps_clip_c is not None and (
         algorithm.eps_clip_c <= 1 or algorithm.advantage_estimator == "cispo"
     ):
         yield "--eps-clip-c must be above 1, and does not apply to cispo"
     if algorithm.opd_type and (algorithm.opd_type == "megatron") != bool(algorithm.opd_teacher_load):
         yield "--opd-type megatron takes --opd-teacher-load, and --opd-type sglang takes --rm-url"
-    if (algorithm.use_routing_replay or algorithm.use_rollout_routing_replay) and not model.experts:
-        yield "routing replay needs a model with experts"
-    if max(optimizer.min_lr, optimizer.lr_warmup_init) > min(
-        optimizer.lr, optimizer.critic_lr or optimizer.lr
-    ):
+    if not model.experts and (replay := changed & {"use_routing_replay", "use_rollout_routing_replay"}):
+        yield f"{flag(min(replay))} needs a model with experts"
+    if algorithm.tis_clip_low > algorithm.tis_clip:
+        yield "--tis-clip-low cannot be above --tis-clip"
+    if (algorithm.overlong_buffer_len or 0) > (config.sampling.rollout_max_response_len or 0):
+        yield "--overlong-buffer-len cannot be above --rollout-max-response-len"
+    peaks = [lr for lr in (optimizer.lr, optimizer.critic_lr) if lr is not None]
+    if max(optimizer.min_lr, optimizer.lr_warmup_init) > min(peaks):
         yield "--min-lr and --lr-warmup-init cannot be above --lr or --critic-lr"
     if optimizer.lr_decay_style == "WSD" and not optimizer.lr_wsd_decay_iters:
         yield "--lr-decay-style WSD needs --lr-wsd-decay-iters"
@@ -109,10 +152,8 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
         yield f"--over-sampling-batch-size {over} is below --rollout-batch-size {batch.rollout_batch_size}"
     if (context := config.sampling.rollout_max_context_len or 0) > longest_context(model):
         yield f"--rollout-max-context-len {context} is above the model's {longest_context(model)} positions"
-    if (
-        "{rollout_id}" not in (config.debug.save_debug_rollout_data or "{rollout_id}")
-        and batch.num_rollout != 1
-    ):
+    dump = config.debug.save_debug_rollout_data
+    if dump and "{rollout_id}" not in dump and batch.num_rollout != 1:
         yield "--save-debug-rollout-data must contain {rollout_id}, or each rollout would overwrite the last"
     addresses = config.engine.rollout_external_engine_addrs
     for address in addresses:

@@ -25,9 +25,9 @@ def describe(plan: Plan) -> str:
             "offloaded between turns": trainer.offload,
         }
         sizes = (
-            f"{len(trainer.slots)} rank(s): DP {trainer.data_parallel}, TP {parallel.tensor_model_parallel_size}, "
-            f"PP {parallel.pipeline_model_parallel_size}, CP {parallel.context_parallel_size}, "
-            f"EP {parallel.expert_model_parallel_size}"
+            f"{len(trainer.slots)} rank(s): DP {trainer.data_parallel}, "
+            f"TP {parallel.tensor_model_parallel_size}, PP {parallel.pipeline_model_parallel_size}, "
+            f"CP {parallel.context_parallel_size}, EP {parallel.expert_model_parallel_size}"
         )
         rows.append(("trainer", ", ".join([sizes, *(name for name, on in extras.items() if on)])))
         shape = "prefix trees" if packing.share_prefixes else "flat"

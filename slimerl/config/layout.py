@@ -38,7 +38,8 @@ def lay_out(
     if trainer and not ranks:
         left = present if colocated else present // 2 if rollout is None else present - rollout
         if not config.given("actor_num_nodes") and node and left > node:
-            nodes = left // node
+            whole = sum(each.gpus // node for each in hardware.nodes)  # smaller nodes cannot take a part
+            nodes = max(1, min(left // node, whole))
         unit = math.lcm(replica, nodes)
         ranks = max(unit, min(left, nodes * node) // unit * unit)
     if rollout is None:
@@ -107,15 +108,12 @@ def stage_layers(parallel: ParallelOptions, layers: int) -> list[int]:
     stages = parallel.pipeline_model_parallel_size
     first = [count] if (count := parallel.decoder_first_pipeline_num_layers) else []
     last = [count] if (count := parallel.decoder_last_pipeline_num_layers) else []
-    if stages == 1 and (first or last):
-        raise UsageError(
-            "--decoder-first/last-pipeline-num-layers need --pipeline-model-parallel-size above 1"
-        )
     others, left = stages - len(first + last), layers - sum(first + last)
     counts = first + [left // max(others, 1)] * others + last
     if sum(counts) != layers or min(counts) < 1:
         raise UsageError(
             f"--pipeline-model-parallel-size {stages} leaves {left} of {layers} layers for {others} equal "
-            "stages; even it out with --decoder-first-pipeline-num-layers or --decoder-last-pipeline-num-layers"
+            "stages; even it out with --decoder-first-pipeline-num-layers or "
+            "--decoder-last-pipeline-num-layers"
         )
     return counts

@@ -18,6 +18,7 @@ from slimerl.errors import UsageError
 
 FORMAT_VERSION = 1
 TRACKER, MANIFEST = "latest_checkpointed_iteration.txt", "slimerl.json"
+OWNER = "slimerl.owner"  # tells a checkpoint of ours that lost its manifest from another program's
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,22 @@ class Checkpoint:
 
 def latest_folder(root: Path) -> Path | None:
     """The newest Megatron checkpoint in or at `root`, ours or slime's."""
-    if (root / ".metadata").exists():
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"{root} is a file, but a checkpoint is a folder")
+    if any((root / name).exists() for name in (".metadata", MANIFEST, OWNER)) or any(root.glob("*.distcp")):
         return root
     if not (root / TRACKER).exists():
         complete = sorted(root.glob("iter_" + "[0-9]" * 7))  # a first save may die just before its tracker
         return complete[-1] if complete else None
     name = (root / TRACKER).read_text("utf-8-sig", "replace").strip()
     folder = root / (f"iter_{int(name):07}" if name.isdecimal() else "release")
-    if not re.fullmatch(r"\d+|release", name) or not (folder / ".metadata").exists():
+    if not re.fullmatch(r"\d+|release", name) or not folder.is_dir():
         raise UsageError(
             f"the checkpoint in {root} is damaged: {TRACKER} says {name[:40]!r}, which is not there"
+        )
+    if not (folder / ".metadata").exists():
+        raise UsageError(
+            f"the checkpoint {folder} is damaged, or not in torch_dist format: it has no .metadata"
         )
     return folder
 
@@ -56,7 +63,7 @@ def latest_folder(root: Path) -> Path | None:
 def read_checkpoint(folder: Path) -> Checkpoint | None:
     """None if another program wrote the folder."""
     if not (folder / MANIFEST).exists():
-        if (folder / "slimerl.owner").exists():
+        if (folder / OWNER).exists():
             raise UsageError(f"the checkpoint {folder} is damaged: {MANIFEST} is missing")
         return None
     try:
@@ -66,9 +73,11 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
         for name, size in manifest["files"].items():
             if (found := (folder / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes, not {size}")
-        return Checkpoint(folder, manifest["rollout_id"], manifest["steps"], manifest["run_id"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        checkpoint = Checkpoint(folder, manifest["rollout_id"], manifest["steps"], manifest["run_id"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"the checkpoint {folder} is damaged: {error}") from None
+    checkpoint.data_state()  # now, and not once the models are loaded
+    return checkpoint
 
 
 def begin(root: Path, rollout_id: int) -> Path:
@@ -77,7 +86,7 @@ def begin(root: Path, rollout_id: int) -> Path:
         shutil.rmtree(debris)
     staging = root / f"iter_{rollout_id:07}.incomplete"
     staging.mkdir(parents=True)
-    (staging / "slimerl.owner").touch()
+    (staging / OWNER).touch()
     return staging
 
 
@@ -88,7 +97,8 @@ def commit(checkpoint: Checkpoint, data_state: dict[str, Any], keep: int | None)
     staging, root = checkpoint.folder, checkpoint.folder.parent
     data_file = _data_file(root, checkpoint.rollout_id)
     data_file.parent.mkdir(exist_ok=True)
-    torch.save(data_state, data_file)
+    with data_file.open("wb") as file:  # given a path, torch would hide the cause of a failure
+        torch.save(data_state, file)
     files = [path for path in staging.rglob("*") if path.is_file()]
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -99,7 +109,7 @@ def commit(checkpoint: Checkpoint, data_state: dict[str, Any], keep: int | None)
     }
     (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
     (tracker := root / f"{TRACKER}.incomplete").write_text(str(checkpoint.rollout_id))
-    sync_files([*files, data_file, data_file.parent, staging / MANIFEST, staging, tracker])
+    sync_files([*staging.rglob("*"), staging, data_file, data_file.parent, tracker])
     final = staging.with_suffix("")
     _remove(final)  # of a save that died before its tracker
     staging.rename(final)

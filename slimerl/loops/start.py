@@ -7,6 +7,7 @@ from pathlib import Path
 
 from slimerl.backend import Role
 from slimerl.config.hub import local_folder, read_architecture
+from slimerl.config.layout import check_split
 from slimerl.data.checkpoints import Checkpoint, latest_folder, read_checkpoint
 from slimerl.errors import UsageError
 from slimerl.loops.inputs import Inputs
@@ -94,4 +95,9 @@ def _weights(option: str, path: str, inputs: Inputs, same_shape: bool = True) ->
     for name in ours.keys() - {"max_positions"} if same_shape else ["vocab"]:
         if ours[name] != theirs[name]:
             raise UsageError(f"{option} has {name} {theirs[name]}, but --hf-checkpoint has {ours[name]}")
+    if not same_shape and (trainer := inputs.plan.trainer):
+        try:
+            check_split(trainer.parallel, read_architecture(folder), len(trainer.slots))
+        except UsageError as error:
+            raise UsageError(f"{option} {path} does not fit the trainer's layout: {error}") from None
     return folder

@@ -3,14 +3,12 @@
 import logging
 import time
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from slimerl.algorithms.advantages import overlong_penalty
 from slimerl.algorithms.credit import assign_advantages
 from slimerl.backend import PassResult, Role, Step
 from slimerl.batching.convert import to_sequences
@@ -21,18 +19,25 @@ from slimerl.compat import train_data
 from slimerl.config.options import Config
 from slimerl.config.plan import Plan
 from slimerl.data.sample import Sample
-from slimerl.errors import UsageError
 from slimerl.loops.gap import check_gap, gap_metric
+from slimerl.loops.meter import POLICY_STEP, Meter
+from slimerl.loops.rewarded import Rewarded, rewarded
 from slimerl.plugins import hook
 
 log = logging.getLogger("slimerl")
 
 type Metrics = dict[str, float]
 
-COUNTS = ("tokens", "attended", "loss_tokens")
-# Means that skipped samples have no part in. Their share of a loss term is exactly zero instead.
+# The column that each model's forward pass fills.
+COLUMNS: dict[Role, str] = {
+    "policy": "log_probs",
+    "reference": "ref_log_probs",
+    "teacher": "teacher_log_probs",
+    "critic": "values",
+}
+LOGGED_COLUMNS = (*COLUMNS.values(), "rollout_log_probs", "kl", "advantages", "returns")
+# Means over the samples that were run. In the other metrics, a skipped sample's share is exactly zero.
 DIAGNOSTICS = ("entropy_loss", "ppo_kl", "tis", "tis_abs", "tis_clipfrac")
-COLUMN_METRICS = ("log_probs", "ref_log_probs", "rollout_log_probs", "teacher_log_probs", "kl", "advantages", "returns", "values")  # fmt: skip
 
 
 class Passes(Protocol):
@@ -43,10 +48,12 @@ class Passes(Protocol):
 
 @dataclass
 class _Part:
+    """One optimizer step's part of the rollout."""
+
     step: Step
     batch: StepBatch
-    computed: list[Sequence]
-    shares: list[list[MicroBatch]]
+    computed: list[Sequence]  # those of the batch that are run
+    shares: list[list[MicroBatch]]  # the same, by DP rank
 
 
 @dataclass
@@ -58,72 +65,47 @@ class Update:
     report: Callable[[Metrics], None]  # takes each step's metrics
     rollout_id: int
     first_step: int
-    seconds: Counter[str] = field(default_factory=Counter)
-    work: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        assert self.plan.trainer
+        self.trainer_plan, self.options = self.plan.trainer, self.config.algorithm
+        self.critic_only = self.trainer_plan.critic and self.rollout_id < self.options.num_critic_only_steps
+        self.meter = Meter(self.plan.model, len(self.trainer_plan.slots))
 
     async def run(self, samples: list[Sample]) -> tuple[int, Metrics]:
         """Returns the number of steps, and the rollout's metrics."""
-        trainer = self.plan.trainer
-        assert trainer
-        options, plugins = self.config.algorithm, self.config.plugins
-        samples, raw, given = self._rewards(samples)
-        sequences = to_sequences(samples, self.plan.model, self._needed_fields())
-        steps = trainer.steps_per_rollout or max(
-            1, len(samples) // (self.config.batch.global_batch_size or 1)
-        )
+        kept = rewarded(samples, self.config, self.args)
+        sequences = to_sequences(kept.samples, self.plan.model, self._needed_fields())
+        steps = self._step_count(len(samples))
 
-        def assign() -> np.ndarray:
-            if not (options.uses_advantages and sequences):
-                return raw
-            return assign_advantages(sequences, raw if given is None else given, options, given is not None)
-
-        rewards = assign() if trainer.skip_zero_advantages else None
+        # Advantages that need no pass come first, since they decide which samples are run at all.
+        early = self._assign(sequences, kept) if self.trainer_plan.skip_zero_advantages else None
         parts = self._divide(sequences, steps)
-        critic_only = self.rollout_id < options.num_critic_only_steps
         for part in parts:
-            await self._score(part, critic_only)
-        if rewards is None:
-            rewards = assign()
-        if sequences and (edit := hook(plugins.rollout_data_postprocess_path)):
-            data = train_data.as_train_dict(sequences, samples, raw, rewards)
+            await self._score(part)
+        rewards = self._assign(sequences, kept) if early is None else early
+
+        if sequences and (edit := hook(self.config.plugins.rollout_data_postprocess_path)):
+            data = train_data.as_train_dict(sequences, kept.samples, kept.raw, rewards)
             edit(self.args, self.rollout_id, data)
             train_data.take_edits(data, sequences)
             parts = self._divide(sequences, steps)
 
+        unjudged = True
         for part in parts:
-            self.report(await self._step(part, critic_only))
-            if part.step.index == 0 and trainer.max_logprob_gap:
-                check_gap(sequences, samples, self.rollout_id, trainer.max_logprob_gap)
+            self.report(await self._step(part, first=unjudged))
+            if unjudged and part.computed:
+                unjudged = False
+                if limit := self.trainer_plan.max_logprob_gap:
+                    check_gap(sequences, kept.samples, self.rollout_id, limit)
         return steps, self._summary(sequences, rewards)
 
-    def _rewards(self, samples: list[Sample]) -> tuple[list[Sample], np.ndarray, np.ndarray | None]:
-        """The samples that have a reward, those rewards, and the final ones if a plug-in made any."""
-        config, given = self.config, None
-        if convert := hook(config.plugins.custom_convert_samples_to_train_data_path):
-            samples = train_data.samples_from(convert(self.args, samples), samples)
-            raw = given = [sample.reward for sample in samples]
-        elif process := hook(config.plugins.custom_reward_post_process_path):
-            samples = [sample for sample in samples if sample.reward is not None]
-            raw, given = process(self.args, samples)
-            if not len(raw) == len(given) == len(samples):
-                raise UsageError(
-                    f"--custom-reward-post-process-path must return two lists of {len(samples)} rewards"
-                )
-        else:
-            raw = [
-                sample.score(config.reward.reward_key) if config.algorithm.uses_advantages else 0.0
-                for sample in samples
-            ]
-        limit = config.sampling.rollout_max_response_len or 0
-        penalties = [overlong_penalty(sample.response_length, limit, config.algorithm) for sample in samples]
-        shaped = np.array(raw, float) - penalties  # None becomes NaN
-        final = shaped if given is None else np.array(given, float) - penalties
-        valid = np.isfinite(shaped) & np.isfinite(final)
-        kept = [sample for sample, is_valid in zip(samples, valid, strict=True) if is_valid]
-        return kept, shaped[valid], None if given is None else final[valid]
+    def _step_count(self, samples: int) -> int:
+        size = self.config.batch.global_batch_size or 1
+        return self.trainer_plan.steps_per_rollout or max(1, samples // size)
 
     def _needed_fields(self) -> dict[str, str]:
-        options, needed = self.config.algorithm, {}
+        options, needed = self.options, {}
         if options.use_tis or options.use_rollout_logprobs or self.config.plugins.custom_tis_function_path:
             needed["rollout_log_probs"] = "importance sampling"
         if options.use_opd and not options.opd_teacher_load:
@@ -132,102 +114,104 @@ class Update:
             needed["rollout_routed_experts"] = "--use-rollout-routing-replay"
         return needed
 
+    def _assign(self, sequences: list[Sequence], kept: Rewarded) -> np.ndarray:
+        """Gives the sequences their advantages, and returns their rewards after the baseline."""
+        if not (self.options.uses_advantages and sequences):
+            return kept.raw
+        if kept.final is not None:
+            return assign_advantages(sequences, kept.final, self.options, final=True)
+        return assign_advantages(sequences, kept.raw, self.options)
+
     def _divide(self, sequences: list[Sequence], steps: int) -> list[_Part]:
-        trainer = self.plan.trainer
-        assert trainer
-        parts = []
-        for i, batch in enumerate(divide(sequences, steps, self.config.algorithm)):
+        plan, parts = self.trainer_plan, []
+        for i, batch in enumerate(divide(sequences, steps, self.options)):
             computed = [sequence for sequence in batch.sequences if len(sequence.targets)]
-            if trainer.skip_zero_advantages:
-                # If none is left, one group still runs: it measures the gap.
-                useful = [sequence for sequence in computed if sequence.columns["advantages"].any()]
-                computed = useful or [
-                    sequence for sequence in computed if sequence.group == computed[0].group
-                ]
-            shares = split_step(
-                computed, trainer.data_parallel, trainer.packing, self.plan.model.forward_flops
-            )
-            parts.append(
-                _Part(
-                    Step(self.rollout_id, i, self.first_step + i, batch.normalizer), batch, computed, shares
-                )
-            )
+            if plan.skip_zero_advantages:
+                computed = _with_advantage(computed)
+            shares = split_step(computed, plan.data_parallel, plan.packing, self.plan.model.forward_flops)
+            step = Step(self.rollout_id, i, self.first_step + i, batch.normalizer)
+            parts.append(_Part(step, batch, computed, shares))
         return parts
 
-    async def _score(self, part: _Part, critic_only: bool) -> None:
-        trainer = self.plan.trainer
-        assert trainer
-        config, options = self.config, self.config.algorithm
-        # Otherwise the old policy is the one that the step starts from, and its own pass gives the log-probs.
-        moved = part.step.index > 0 and (not options.use_rollout_logprobs or options.use_routing_replay)
-        wanted_early = options.kl_coef or options.use_opd or critic_only or config.model.hidden_dropout
-        hooked = config.plugins.rollout_data_postprocess_path or config.plugins.custom_loss_function_path
-        passes: list[tuple[Role, str, object]] = [
-            ("policy", "log_probs", options.uses_advantages and (moved or wanted_early or hooked)),
-            ("reference", "ref_log_probs", trainer.reference),
-            ("teacher", "teacher_log_probs", trainer.teacher),
-            ("critic", "values", trainer.critic),
-        ]
-        for role, column, needed in passes:
-            if needed:
-                outputs = (await self._pass("score", role, part, column)).outputs if part.computed else {}
-                for sequence in part.batch.sequences:
-                    if sequence.index in outputs or not len(sequence.targets):
-                        sequence.columns[column] = outputs.get(sequence.index, np.empty(0, np.float32))
+    def _needs_old_policy(self, step: Step) -> bool:
+        """If not, the old policy is the one that the step starts from, and the step's own pass serves."""
+        options, plugins = self.options, self.config.plugins
+        if not options.uses_advantages:
+            return False
+        ratio_to_engine = options.use_rollout_logprobs and not plugins.custom_tis_function_path
+        if step.index > 0 and (not ratio_to_engine or options.use_routing_replay):
+            return True
+        in_advantages = options.kl_coef or options.use_opd
+        no_equal_pass = self.critic_only or self.config.model.hidden_dropout
+        hooked = plugins.rollout_data_postprocess_path or plugins.custom_loss_function_path
+        return bool(in_advantages or no_equal_pass or hooked)
 
-    async def _step(self, part: _Part, critic_only: bool) -> Metrics:
-        assert self.plan.trainer
+    async def _score(self, part: _Part) -> None:
+        needed: dict[Role, bool] = {
+            "policy": self._needs_old_policy(part.step),
+            "reference": self.trainer_plan.reference,
+            "teacher": self.trainer_plan.teacher,
+            "critic": self.trainer_plan.critic,
+        }
+        for role, column in COLUMNS.items():
+            if not needed[role]:
+                continue
+            for sequence in part.batch.sequences:
+                if not len(sequence.targets):
+                    sequence.columns[column] = np.empty(0, np.float32)
+            if part.computed:
+                result = await self._pass("score", role, part, column)
+                for sequence in part.computed:
+                    sequence.columns[column] = result.outputs[sequence.index]
+
+    async def _step(self, part: _Part, first: bool) -> Metrics:
+        """`first` says that the weights have not moved since the rollout began."""
         metrics: Metrics = {"global_batch_size": part.batch.trajectories}
         if not part.computed:
             log.warning(f"step {part.step.number} is skipped: it has no token with a loss and a valid reward")
             metrics["skipped"] = 1
-        if part.computed and self.plan.trainer.critic:
-            result = await self._pass("train", "critic", part, "critic_train")
-            metrics |= {f"critic-{name}": value for name, value in (result.sums | result.stats).items()}
-        if part.computed and not critic_only:
-            result = await self._pass("train", "policy", part, "actor_train")
-            share = _weight(part.computed) / _weight(part.batch.sequences)
-            metrics |= {
-                name: total / share if name in DIAGNOSTICS else total for name, total in result.sums.items()
-            }
-            metrics |= result.stats
-            for sequence in part.computed if part.step.index == 0 else ():
-                sequence.columns.setdefault("log_probs", result.outputs[sequence.index])
-        if part.computed and self.config.algorithm.use_opd:
-            metrics["opd_reverse_kl"] = sum(
-                s.weight * float(s.columns["opd_reverse_kl"].sum()) for s in part.computed
-            )
+        else:
+            if self.trainer_plan.critic:
+                result = await self._pass("train", "critic", part, "critic_train")
+                metrics |= {f"critic-{name}": value for name, value in (result.sums | result.stats).items()}
+            if not self.critic_only:
+                metrics |= await self._train_policy(part, first)
+            if self.options.use_opd:
+                sums = (s.weight * s.columns["opd_reverse_kl"].sum() for s in part.computed)
+                metrics["opd_reverse_kl"] = float(sum(sums))
         named = {f"train/{name}": value for name, value in metrics.items()}
         return {"train/step": part.step.number} | named | gap_metric(part.computed)
+
+    async def _train_policy(self, part: _Part, first: bool) -> Metrics:
+        result = await self._pass("train", "policy", part, POLICY_STEP)
+        if first:
+            for sequence in part.computed:
+                sequence.columns.setdefault("log_probs", result.outputs[sequence.index])
+        share = _weight(part.computed) / _weight(part.batch.sequences)
+        means = {name: result.sums[name] / share for name in DIAGNOSTICS if name in result.sums}
+        return result.sums | means | result.stats
 
     async def _pass(self, method: str, role: Role, part: _Part, phase: str) -> PassResult:
         start = time.perf_counter()
         result = await self.trainer.run(method, role, part.step, part.shares)
-        self.seconds[phase] += time.perf_counter() - start  # type: ignore[assignment]
-        tokens, attended, loss_tokens = (int(result.sums.pop(name)) for name in COUNTS)
-        self.work[phase] += self.plan.model.forward_flops(tokens, attended, loss_tokens) * (
-            3 if method == "train" else 1
-        )
-        self.work["computed"] += tokens * (phase == "actor_train")
-        self.work["peak_memory"] = max(self.work["peak_memory"], int(result.stats.pop("peak_memory", 0)))
+        self.meter.take(phase, time.perf_counter() - start, result, backward=method == "train")
         return result
 
     def _summary(self, sequences: list[Sequence], rewards: np.ndarray) -> Metrics:
-        assert self.plan.trainer
         metrics = {"rollout/rewards": float(rewards.mean())} if sequences else {}
-        for name in COLUMN_METRICS:
-            if means := [s.columns[name].mean() for s in sequences if name in s.columns and len(s.targets)]:
+        scored = [s for s in sequences if "log_probs" in s.columns and len(s.targets)]
+        for name in LOGGED_COLUMNS:
+            # The engines' mean is there to be compared with the trainer's, so it is over the same samples.
+            over = (scored or sequences) if name == "rollout_log_probs" else sequences
+            if means := [s.columns[name].mean() for s in over if name in s.columns and len(s.targets)]:
                 metrics[f"rollout/{name}"] = float(np.mean(means))
-        for phase, seconds in self.seconds.items():
-            metrics[f"perf/{phase}_time"] = seconds
-            metrics[f"perf/{phase}_tflops"] = self.work[phase] / seconds / len(self.plan.trainer.slots) / 1e12
-        if "actor_train" in self.seconds:
-            tokens = sum(len(sequence.tokens) for sequence in sequences)
-            metrics["perf/actor_train_tok_per_s"] = tokens / self.seconds["actor_train"]
-            metrics["perf/tokens_saved_ratio"] = 1 - self.work["computed"] / tokens
-        if self.work["peak_memory"]:
-            metrics["memory/gpu_peak_gib"] = self.work["peak_memory"] / 2**30
-        return metrics
+        return metrics | self.meter.metrics(sum(len(sequence.tokens) for sequence in sequences))
+
+
+def _with_advantage(sequences: list[Sequence]) -> list[Sequence]:
+    """If none has any, one group still runs: it measures the gap, and Adam's moments move as they would."""
+    useful = [sequence for sequence in sequences if sequence.columns["advantages"].any()]
+    return useful or [sequence for sequence in sequences if sequence.group == sequences[0].group]
 
 
 def _weight(sequences: list[Sequence]) -> float:

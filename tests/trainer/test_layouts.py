@@ -6,13 +6,11 @@ import json
 import pytest
 
 from tests import oracle, ranks, tiny
+from tests.ranks import CP, EP, PP, TP
 
 pytestmark = pytest.mark.e2e
 
 ROLLOUTS = [oracle.rollout(0), oracle.rollout(1)]
-TP, PP, CP, EP = (
-    f"--{name}-parallel-size 2" for name in ("tensor-model", "pipeline-model", "context", "expert-model")
-)
 SMALL = "--max-tokens-per-gpu 48 --log-probs-chunk-size 16"
 
 
@@ -65,8 +63,8 @@ def test_uneven_stages(tiny_model, tmp_path):
 
 
 def test_several_steps_at_a_temperature(tiny_model, tmp_path):
-    flags = f"{SMALL} --actor-num-gpus-per-node 2 --global-batch-size 8 --rollout-batch-size 16 --rollout-temperature 0.7"
-    check(tiny_model(), flags, tmp_path, steps=2, temperature=0.7)
+    flags = f"{SMALL} --actor-num-gpus-per-node 2 --global-batch-size 8 --rollout-batch-size 16"
+    check(tiny_model(), f"{flags} --rollout-temperature 0.7", tmp_path, steps=2, temperature=0.7)
 
 
 def test_ranks_with_no_loss_token_add_zero(tiny_model, tmp_path):

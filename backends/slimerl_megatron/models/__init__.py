@@ -12,17 +12,31 @@ FAMILIES = {
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
 }
+SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"),
+)
 
 
 def describe(config: ConfigJson) -> Architecture:
-    family = FAMILIES.get(config.get("model_type", ""))
+    if not isinstance(config, dict):
+        raise UsageError("config.json must hold an object")
+    family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         raise UsageError(
             f"config.json: model_type {config.get('model_type')!r} ({config.get('architectures')}) "
             f"is not supported, only {', '.join(FAMILIES)}"
         )
     require(config, architectures=[family.model_class])
+    config = {name: value for name, value in config.items() if value is not None or name not in SIZES}
+    for name in SIZES:
+        if name in config and not (type(config[name]) is int and config[name] > 0):
+            raise UsageError(f"config.json: {name}={config[name]!r} is not a positive integer")
     try:
-        return family.describe(config)
+        model = family.describe(config)
     except KeyError as error:
         raise UsageError(f"config.json lacks {error}") from None
+    if model.heads % model.kv_heads:
+        raise UsageError("config.json: num_key_value_heads does not divide num_attention_heads")
+    return model

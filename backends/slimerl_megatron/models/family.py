@@ -64,6 +64,10 @@ def read_rope(config: ConfigJson) -> tuple[float, dict[str, Any]]:
     """The base and the scaling, from the top level or from rope_parameters."""
     field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = {key: value for key, value in (config.get(field) or {}).items() if value is not None}
+    nested = (config.get("rope_parameters") or {}).get("rope_theta")
+    if nested and "rope_theta" not in rope and "rope_theta" not in config:
+        # transformers and SGLang would silently fall back to a base of 10,000.
+        raise UsageError("config.json: rope_scaling hides the rope_theta in rope_parameters; merge the two")
     theta = float(rope.pop("rope_theta", config.get("rope_theta", 10000.0)))
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     require(rope, partial_rotary_factor=1.0)

@@ -7,6 +7,7 @@ from slimerl_megatron.models.family import ConfigJson, Cut, Family, Weight, in_l
 def describe(config: ConfigJson) -> Architecture:
     require(config, hidden_act="silu", attention_bias=False, mlp_bias=False, partial_rotary_factor=1.0)
     require(config, quantization_config=None, rope_interleaved=False, use_sliding_window=False)
+    require(config, dual_chunk_attention_config=None, is_causal=True)
     require(config, layer_types=["full_attention"] * config["num_hidden_layers"])
     theta, scaling = read_rope(config)
     heads = config["num_attention_heads"]

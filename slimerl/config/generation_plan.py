@@ -1,0 +1,72 @@
+"""The part of planning that decides how the engines start and get their weights."""
+
+from slimerl.config.hardware import GIB
+from slimerl.config.memory import CUDA_CONTEXTS
+from slimerl.config.mode import Mode
+from slimerl.config.plan import EnginePlan, GenerationPlan, Memory, TrainerPlan, Transport
+from slimerl.config.server_flags import Flags, server_environment, server_flags
+from slimerl.errors import UsageError
+
+ENGINE_SHARE = 0.8  # of the memory that it finds free; the rest is for its activations and our buckets
+
+
+def plan_generation(
+    mode: Mode, context: int, trainer: TrainerPlan | None, memory: dict[str, Memory]
+) -> GenerationPlan:
+    config, engines = mode.config, _engines(mode)
+    per_engine = len(engines[0].slots) or 1
+    heads, kv_heads = mode.model.heads, mode.model.kv_heads
+    if heads % per_engine or (kv_heads % per_engine and per_engine % kv_heads):
+        raise UsageError(f"--rollout-num-gpus-per-engine {per_engine} does not divide the model's heads")
+    if mode.single_gpu and per_engine > 1:
+        raise UsageError("--debug-single-gpu needs --rollout-num-gpus-per-engine 1")
+
+    offload = mode.takes_turns and config.cluster.offload_rollout is not False
+    ours: Flags = {"enable-memory-saver": ()} if offload else {}
+    if trainer and not config.weights.check_weight_update_equal:
+        ours["load-format"] = ("dummy",)  # the trainer sends the weights, so they are read from disk once
+    if config.algorithm.use_rollout_routing_replay:
+        if mode.device == "cpu" and not mode.external:
+            raise UsageError("--use-rollout-routing-replay needs a GPU: SGLang records routes only there")
+        ours["enable-return-routed-experts"] = ()
+    if mode.single_gpu:
+        ours["mem-fraction-static"] = (f"{0.4 / max(len(mode.layout.engines), 1):.2f}",)
+    elif trainer and mode.takes_turns:
+        share = _memory_share(mode, trainer, memory["trainer"], offload)
+        ours["mem-fraction-static"] = (f"{share:.2f}",)
+    staleness = config.weights.max_weight_staleness
+    return GenerationPlan(
+        engines=engines,
+        offload=offload,
+        start_after_trainer=mode.takes_turns or mode.single_gpu,
+        staleness=int(mode.asynchronous) if staleness is None else staleness,
+        remote_teacher=config.algorithm.use_opd and not config.algorithm.opd_teacher_load,
+        server_flags=server_flags(config.server_flags, mode.device, context, ours),
+        environment=server_environment(mode.device, mode.threads(per_engine * len(engines))),
+    )
+
+
+def _engines(mode: Mode) -> tuple[EnginePlan, ...]:
+    engines = []
+    for i, address in enumerate(mode.external):
+        engines.append(EnginePlan(f"engine-{i}", (), address, _transport(mode, False), False))
+    for i, slots in enumerate(mode.layout.engines):
+        colocated = slots[0] in mode.layout.trainer
+        engines.append(EnginePlan(f"engine-{i}", slots, None, _transport(mode, colocated), colocated))
+    return tuple(engines)
+
+
+def _transport(mode: Mode, colocated: bool) -> Transport | None:
+    if not mode.layout.trainer:
+        return None
+    if mode.config.weights.update_weight_transport == "disk":
+        return "disk"
+    return "ipc" if colocated else "broadcast"
+
+
+def _memory_share(mode: Mode, trainer: TrainerPlan, memory: Memory, offload: bool) -> float:
+    """Of what an engine finds free on a trainer's GPU. If it is not offloaded, it leaves room for a step."""
+    free = (mode.hardware.largest.gpu_memory or 80 * GIB) - CUDA_CONTEXTS
+    free -= 0 if trainer.offload else memory.resident
+    step = memory.peak if trainer.offload else memory.working
+    return max(0.1, ENGINE_SHARE - (0 if offload else step) / max(free, 1))

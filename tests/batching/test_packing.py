@@ -1,0 +1,81 @@
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slimerl.batching.sequence import Sequence
+from slimerl.batching.split import split_step
+from slimerl.batching.tree import build_tree
+from slimerl.config.plan import Packing
+
+quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+TOKENS = st.sampled_from([1, 2, 256])  # few, so that prefixes meet; 256 sorts first as bytes
+
+
+def sequence(index, group, tokens):
+    """`tokens` are those that run: one more, the last target, follows them."""
+    return Sequence(index, group, index, np.array([*tokens, 0], np.int32), np.array([len(tokens)]), 1)
+
+
+def size(batch, share):
+    return len(build_tree([each.inputs() for each in batch], share).tokens)
+
+
+def tokens_only(tokens, attended, loss_tokens):
+    return tokens
+
+
+@quick
+@given(st.lists(st.lists(TOKENS, max_size=6), max_size=8), st.booleans(), st.integers(1, 5))
+def test_a_node_sees_exactly_its_own_prefix(rows, share, multiple):
+    tree = build_tree([np.array(row, np.int32) for row in rows], share, multiple=multiple)
+    prefixes = {tuple(row[: i + 1]) for row in rows for i in range(len(row))}
+    used = len(prefixes) if share else sum(map(len, rows))
+    assert len(tree.tokens) == -(-used // multiple) * multiple
+
+    def seen_by(query):
+        return [key for key in range(query + 1) if query < tree.ends[key]]
+
+    for row, path in zip(rows, tree.paths, strict=True):
+        assert tree.tokens[path].tolist() == row and tree.positions[path].tolist() == list(range(len(row)))
+        assert all(seen_by(node) == path[: i + 1].tolist() for i, node in enumerate(path))
+    assert all(seen_by(node) == [node] for node in range(used, len(tree.tokens)))
+
+
+@quick
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.lists(TOKENS, min_size=1, max_size=12)), max_size=16),
+    st.integers(1, 4),
+    st.builds(Packing, st.integers(1, 40), st.none() | st.integers(1, 4), st.booleans()),
+)
+def test_each_sequence_runs_once_and_no_micro_batch_is_over_a_cap(rows, ranks, packing):
+    shares = split_step([sequence(i, *row) for i, row in enumerate(rows)], ranks, packing, tokens_only)
+    assert len(shares) == ranks and len(set(map(len, shares))) == 1 and shares[0]
+    batches = [batch for share in shares for batch in share]
+    assert sorted(each.index for batch in batches for each in batch) == list(range(len(rows)))
+    for batch in batches:
+        assert size(batch, packing.share_prefixes) <= packing.max_tokens or len(batch) == 1
+        assert len(batch) <= (packing.max_samples or len(rows))
+
+
+def test_eight_samples_of_seven_tokens_under_a_cap_of_eight_and_one_over_it():
+    rows = [sequence(i, 0, [i] * 7) for i in range(8)] + [sequence(8, 0, [9] * 20)]
+    (batches,) = split_step(rows, 1, Packing(8, None, True), tokens_only)
+    assert sorted(size(batch, True) for batch in batches) == [7] * 8 + [20]
+
+
+@pytest.mark.parametrize(("groups", "ranks"), [(1, 2), (1, 8), (3, 2), (5, 4), (9, 8), (32, 4)])
+def test_ranks_get_about_equal_work(groups, ranks):
+    rng = random.Random(groups)
+    rows = [
+        sequence(16 * group + i, group, [group] * 20 + [100 + i] * rng.randint(20, 200))
+        for group in range(groups)
+        for i in range(16)
+    ]
+    shares = split_step(rows, ranks, Packing(4096, None, True), tokens_only)
+    loads = [sum(size(batch, True) for batch in share) for share in shares]
+    assert max(loads) <= 1.2 * np.mean(loads)
+    if groups >= 8 * ranks:  # then no group needs cutting, and each prompt runs once
+        assert sum(loads) == size(rows, True)

@@ -1,0 +1,53 @@
+"""config.json as the families' makers write it, and fields that the trainer does not compute."""
+
+import pytest
+
+from slimerl.errors import UsageError
+from slimerl_megatron.models import describe
+from tests import tiny
+
+QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "hidden_act": "silu"}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+def test_fields_that_change_nothing_are_accepted():
+    idle = {"sliding_window": 32768, "use_sliding_window": False, "max_window_layers": 21, "use_mrope": False}
+    idle |= {"attention_dropout": 0.1, "pretraining_tp": 2, "rope_scaling": None, "head_dim": None}
+    model = describe(tiny.SIZES | QWEN2 | idle)
+    assert model == describe(tiny.SIZES | QWEN2)
+    assert (model.sliding_window, model.qkv_bias, model.head_dim) == (None, True, 8)
+
+
+def test_yarn_as_qwens_model_cards_give_it():
+    model = describe(tiny.SIZES | QWEN2 | {"rope_scaling": YARN, "rope_theta": 1e6})
+    assert (model.rope_theta, model.rope_scaling["rope_type"]) == (1e6, "yarn")
+
+
+def test_a_mistral_without_a_window():
+    assert describe(tiny.SIZES | {"model_type": "mistral", "sliding_window": None}).sliding_window is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"architectures": ["Qwen2ForSequenceClassification"]}, "architectures"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"dual_chunk_attention_config": {"chunk_size": 256}}, "dual_chunk_attention_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": YARN | {"mscale": 0.7}}, "mscale"),
+        ({"rope_scaling": YARN, "rope_parameters": {"rope_theta": 1e6}}, "hides the rope_theta"),
+        ({"hidden_size": "32"}, "hidden_size"),
+        ({"vocab_size": None}, "lacks 'vocab_size'"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"model_type": "qwen3", "architectures": None, "attention_bias": True}, "attention_bias"),
+        ({"model_type": "qwen3_moe", "architectures": None, "mlp_only_layers": [0]}, "mlp_only_layers"),
+    ],
+)
+def test_refused_by_name(fields, named):
+    with pytest.raises(UsageError, match=named):
+        describe(tiny.SIZES | QWEN2 | fields)
