@@ -77,6 +77,8 @@ def _main(rank, count, folder, function, args):
     try:
         result = function(*args)
         torch.distributed.barrier()
+    except torch.distributed.checkpoint.CheckpointException:  # neither an Exception nor picklable
+        result = RuntimeError(traceback.format_exc())
     except Exception as error:
         error.add_note(traceback.format_exc())
         result = error

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from slimerl.config import checks, mode
+from slimerl.config import checks, eval_sets, mode
 from slimerl.config.describe import describe, fits, shortage
 from slimerl.config.flags import OPTIONS, parse
 from slimerl.config.hardware import GIB, Hardware, Node
@@ -49,7 +49,7 @@ def sized(name, *values):
 
 CHOICES = [
     sized("device", "cpu", "cuda"),
-    ["--colocate", "--colocate --actor-num-gpus-per-node 2 --rollout-num-gpus 4"],
+    ["--colocate", "--colocate --actor-num-gpus-per-node 2 --rollout-num-gpus 4 --offload"],
     ["--offload"],
     ["--offload-train", "--no-offload-train"],
     ["--offload-rollout", "--no-offload-rollout"],
@@ -288,6 +288,7 @@ def test_a_plain_job_has_no_notes():
         ("--advantage-estimator ppo --critic-lr 0 --min-lr 1e-7", "cannot be above"),
         ("--tensor-model-parallel-size 8", "4 key-value heads"),
         ("--use-routing-replay", "needs a model with experts"),
+        ("--use-opd --opd-type sglang --opd-teacher-load t", "--opd-type sglang takes --rm-url"),
         ("--sglang-port 1", "cannot be set"),
         ("--rollout-temperture 1", r"did you mean --rollout-temperature\?"),
         ("--lr fast", "--lr fast: .*number"),
@@ -318,8 +319,9 @@ def test_every_option_is_read_somewhere():
                 read.add(node.attr)
             elif isinstance(node, ast.keyword) and node.arg == "include" and isinstance(node.value, ast.Set):
                 read |= ast.literal_eval(node.value)  # by pydantic's model_dump
-    read |= {f"eval_{name}" for name in read}  # an evaluation set takes these without their prefix
-    assert {flag(name) for name in OPTIONS.keys() - read} == {"--custom-config-path"}  # the parser reads it
+    read |= {f"eval_{name}" for name in eval_sets._Entry.model_fields}  # each is the fallback of a set's key
+    # The parser reads the first. The second states what other flags decide, and is refused if it differs.
+    assert {flag(name) for name in OPTIONS.keys() - read} == {"--custom-config-path", "--opd-type"}
 
 
 def run(*argv):

@@ -29,7 +29,9 @@ def load(hugging_face, folder):
     from megatron.core import dist_checkpointing
 
     network = _network(hugging_face, PADDED_VOCAB, per_layer=False, as_with_transformer_engine=True)
-    loaded = dist_checkpointing.load({"model": network.sharded_state_dict()}, str(folder))
+    wanted = {"model": network.sharded_state_dict()}
+    loaded, _, absent = dist_checkpointing.load(wanted, str(folder), strict="return_unexpected")
+    assert all("_extra_state" in key for key in absent), absent  # FP8 scales, which we have none of
     network.load_state_dict(loaded["model"])
     return _logits(network)
 
@@ -91,6 +93,7 @@ def _network(folder, vocab, per_layer, as_with_transformer_engine=False):
 
 @torch.no_grad()
 def _logits(network):
-    length = TOKENS.shape[1]
+    length, rope = TOKENS.shape[1], network.rotary_pos_emb
+    rope._get_cached_emb = lambda size, offset, *unused: rope._get_emb_and_scale(size, offset)  # CUDA only
     hidden = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
     return network(TOKENS, torch.arange(length)[None], hidden)[0].numpy()
