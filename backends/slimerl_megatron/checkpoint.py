@@ -123,7 +123,7 @@ def _boxes(shard: Shard, prefix: str, flat: Tensor, start: int, stored: Any = No
     """The boxes that `flat` fills, which stands for the parameter's elements from `start` on."""
     key, outer_shape, outer_offset = _place(shard, stored)
     for piece in shard.megatron():
-        origin = piece.data.storage_offset() - shard.parameter.storage_offset() - start
+        origin = int(piece.data.storage_offset()) - int(shard.parameter.storage_offset()) - start
         at, stop = max(origin, 0), min(origin + piece.data.numel(), len(flat))
         width = piece.data.shape[1] if piece.data.ndim == 2 else 1
         while at < stop:  # at most: the rest of a row, whole rows, the start of a row

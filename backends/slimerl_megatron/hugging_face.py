@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,7 +24,7 @@ COMPANIONS = ("*token*", "*.jinja", "chat_template*", "generation_config.json", 
 def load(shards: list[Shard], folder: Path) -> None:
     """Reads only this rank's slices."""
     with contextlib.ExitStack() as stack:
-        files = {}
+        files: dict[str, Any] = {}
         for path in _weight_files(folder):
             try:
                 file = stack.enter_context(safe_open(path, "pt"))
@@ -47,7 +48,8 @@ def export(buckets: Iterable[dict[str, Tensor]], count: int, source: Path, folde
     staging = folder / ".incomplete"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
-    places, size, dtype = {}, 0, ""
+    places: dict[str, str] = {}
+    size, dtype = 0, ""
     for i, tensors in enumerate(buckets):
         name = "model.safetensors" if count == 1 else f"model-{i + 1:05}-of-{count:05}.safetensors"
         save_file(

@@ -48,9 +48,8 @@ class Shard:
             groups = self.data.unflatten(0, (model.kv_heads // self.ranks, -1))
             parts = list(groups.split([model.heads // model.kv_heads * size, size, size], dim=1))
         for name, part in zip(names, parts, strict=True):
-            yield self._piece(
-                name, part, len(part) * part.shape[1] if self.weight.cut is Cut.QKV else len(part)
-            )
+            rows = len(part) * part.shape[1] if self.weight.cut is Cut.QKV else len(part)
+            yield self._piece(name, part, rows)
 
     def megatron(self) -> Iterator[Piece]:
         """Contiguous pieces, in the tensors of a Megatron checkpoint before its layer and expert axes."""
@@ -82,10 +81,8 @@ def shards(network: Any, model: Architecture) -> list[Shard]:
     for name, parameter in network.named_parameters():
         layer = None
         if match := re.match(r"decoder\.layers\.(\d+)\.(.*)", name):
-            layer, name = (
-                network.decoder.layers[int(match[1])].layer_number - 1,
-                "decoder.layers.{layer}." + match[2],
-            )
+            layer = network.decoder.layers[int(match[1])].layer_number - 1
+            name = "decoder.layers.{layer}." + match[2]
         tied = name == OUTPUT and model.tied
         weight = table[EMBEDDING if tied else name]
         if parameter.ndim == 3:

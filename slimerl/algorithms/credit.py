@@ -23,7 +23,7 @@ def assign_advantages(
     means = rewards[first] + np.bincount(owner, rewards - rewards[first][owner]) / np.bincount(owner)
     totals = np.zeros(len(first))
     if estimator.credit is outcome:  # the others charge the KL token by token
-        totals = np.bincount(owner, [penalty.sum() for penalty in penalties])
+        totals += np.bincount(owner, [penalty.sum() for penalty in penalties])
     if final:
         rewards = rewards - totals[owner]
     else:

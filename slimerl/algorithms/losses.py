@@ -1,7 +1,7 @@
 """Losses, token by token. Each returns its terms under their metric names; "loss" is the one to minimise."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -28,8 +28,7 @@ class LossInputs:
     rollout_log_probs: Tensor | None = None
 
     def take(self, index: Tensor | slice) -> Self:
-        columns = (getattr(self, each.name) for each in fields(self))
-        return type(self)(*(None if column is None else column[index] for column in columns))
+        return type(self)(**{name: each[index] for name, each in vars(self).items() if each is not None})
 
 
 def _k3(difference: Tensor) -> Tensor:

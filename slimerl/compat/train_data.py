@@ -42,7 +42,7 @@ def samples_from(data: dict[str, Any], originals: list[Sample]) -> list[Sample]:
 
 def as_train_dict(sequences: list[Sequence], samples: list[Sample], raw: Any, rewards: Any) -> dict[str, Any]:
     def over_response(sequence: Sequence, values: Any, dtype: type = np.float32) -> torch.Tensor:
-        whole = np.zeros(sequence.response_length, dtype)
+        whole: np.ndarray = np.zeros(sequence.response_length, dtype)
         whole[sequence.response_targets] = values
         return torch.from_numpy(whole)
 

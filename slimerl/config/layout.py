@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slimerl.config.architecture import Architecture
 from slimerl.config.hardware import Hardware
@@ -19,28 +20,35 @@ class Layout:
     colocated: bool
 
 
-def lay_out(
-    config: Config, hardware: Hardware, device: Device, *, trainer: bool, engines: bool, asynchronous: bool
-) -> Layout:
-    """`engines` says whether we start any of our own."""
+class _Counts(NamedTuple):
+    node: int  # GPUs in one; 0 if unknown
+    nodes: int  # of the trainer
+    ranks: int
+    rollout: int  # GPUs of all our engines
+    colocated: bool
+
+
+def _count(
+    config: Config, hardware: Hardware, device: Device, trainer: bool, engines: bool, asynchronous: bool
+) -> _Counts:
+    """Fills in the sizes that the flags leave open."""
     cluster, per_engine = config.cluster, config.cluster.rollout_num_gpus_per_engine
     # Only real GPUs are there to be used up. Otherwise each role gets the least that it needs.
     present = hardware.gpus if device == "cuda" and not config.debug.debug_single_gpu else 0
     node = cluster.num_gpus_per_node or (hardware.largest.gpus if present else 0)
-    replica, nodes = replica_size(config.parallel), cluster.actor_num_nodes
-    rollout = cluster.rollout_num_gpus if engines else 0
-    colocated = cluster.colocate and trainer and engines
-
+    nodes = cluster.actor_num_nodes
     ranks = nodes * (cluster.actor_num_gpus_per_node or 0) if trainer else 0
-    may_share = trainer and engines and rollout is None and not asynchronous and present > 0
-    if may_share and (not ranks or present - ranks < per_engine):
-        colocated = True
+    rollout = cluster.rollout_num_gpus if engines else 0
+
+    may_share = rollout is None and not asynchronous and present > 0
+    none_left = not ranks or present - ranks < per_engine
+    colocated = trainer and engines and (cluster.colocate or (may_share and none_left))
     if trainer and not ranks:
         left = present if colocated else present // 2 if rollout is None else present - rollout
         if not config.given("actor_num_nodes") and node and left > node:
             whole = sum(each.gpus // node for each in hardware.nodes)  # smaller nodes cannot take a part
             nodes = max(1, min(left // node, whole))
-        unit = math.lcm(replica, nodes)
+        unit = math.lcm(replica_size(config.parallel), nodes)
         ranks = max(unit, min(left, nodes * node) // unit * unit)
     if rollout is None:
         rollout = max(per_engine, (ranks if colocated else present - ranks) // per_engine * per_engine)
@@ -49,7 +57,15 @@ def lay_out(
             f"--rollout-num-gpus {rollout} must be a positive multiple of "
             f"--rollout-num-gpus-per-engine {per_engine}"
         )
+    return _Counts(node, nodes, ranks, rollout, colocated)
 
+
+def lay_out(
+    config: Config, hardware: Hardware, device: Device, *, trainer: bool, engines: bool, asynchronous: bool
+) -> Layout:
+    """`engines` says whether we start any of our own."""
+    cluster, per_engine = config.cluster, config.cluster.rollout_num_gpus_per_engine
+    node, nodes, ranks, rollout, colocated = _count(config, hardware, device, trainer, engines, asynchronous)
     per_node = ranks // nodes
     if per_node % config.parallel.tensor_model_parallel_size:
         raise UsageError(
