@@ -49,11 +49,9 @@ def load_function(path: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     file, _, name = path.rpartition(":")
-    return (
-        getattr(_load_file(Path(file).resolve()), name)
-        if file.endswith(".py")
-        else pkgutil.resolve_name(path)
-    )
+    if file.endswith(".py"):
+        return getattr(_load_file(Path(file).resolve()), name)
+    return pkgutil.resolve_name(path)
 
 
 def hook(path: str | None) -> Callable[..., Any] | None:

@@ -13,6 +13,12 @@ INVERTED = (
     "rewards_normalization",
     "wandb_random_suffix",
 )
+NONE_IF_EMPTY = (
+    "rollout_stop",
+    "rollout_stop_token_ids",
+    "eval_prompt_data",
+    "rollout_external_engine_addrs",
+)
 
 
 def plugin_args(config: Config, **resolved: Any) -> Namespace:
@@ -22,12 +28,7 @@ def plugin_args(config: Config, **resolved: Any) -> Namespace:
         values["sglang_" + name.replace("-", "_")] = _typed(words)
     for name in INVERTED:
         values[name] = not values[f"disable_{name}"]
-    for name in (
-        "rollout_stop",
-        "rollout_stop_token_ids",
-        "eval_prompt_data",
-        "rollout_external_engine_addrs",
-    ):
+    for name in NONE_IF_EMPTY:
         values[name] = values[name] or None
     if len(values["prompt_data"]) <= 1:
         values["prompt_data"] = next(iter(values["prompt_data"]), None)

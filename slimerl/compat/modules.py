@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def provide_slime() -> None:
-    if "slime" in sys.modules or importlib.util.find_spec("slime"):
+    if "slime" in sys.modules:
+        return
+    installed = importlib.util.find_spec("slime")
+    if installed and installed.origin:  # a mere folder of that name has none
         return
     spec = importlib.util.spec_from_file_location("slime", Path(__file__).parent / "slime" / "__init__.py")
     assert spec and spec.loader

@@ -40,26 +40,32 @@ def training_groups(output: Any, path: str) -> tuple[list[Group], dict[str, floa
 
 
 def evaluation_groups(output: Any, group_size: int) -> tuple[dict[str, list[Group]], dict[str, float]]:
-    results = {}
-    for name, data in getattr(output, "data", output).items():
+    sets, results = getattr(output, "data", output), {}
+    if not isinstance(sets, dict) or not all(isinstance(d, dict) and "rewards" in d for d in sets.values()):
+        raise SlimerlError(
+            'an evaluation must return {name: {"rewards": [...]}}, '
+            f"but the function (see --eval-function-path) returned {output!r:.80}"
+        )
+    for name, data in sets.items():
         samples = data.get("samples") or [Sample() for _ in data["rewards"]]
+        if len(samples) != len(data["rewards"]):
+            raise SlimerlError(f"the evaluation {name} has not one reward for each of its samples")
         groups: dict[int, Group] = {}
         for i, (sample, reward) in enumerate(zip(samples, data["rewards"], strict=True)):
             sample.reward = reward
             if data.get("truncated") and data["truncated"][i]:
                 sample.status = Status.TRUNCATED
-            groups.setdefault(
-                i // group_size if sample.group_index is None else sample.group_index, []
-            ).append(sample)
+            group = i // group_size if sample.group_index is None else sample.group_index
+            groups.setdefault(group, []).append(sample)
         results[name] = list(groups.values())
     return results, dict(getattr(output, "metrics", None) or {})
 
 
-def evaluation_data(results: dict[str, list[Group]], reward_key: str | None) -> dict[str, dict[str, Any]]:
+def evaluation_data(results: dict[str, list[Group]], reward_keys: dict[str, str | None]) -> dict[str, Any]:
     flat = {name: [sample for group in groups for sample in group] for name, groups in results.items()}
     return {
         name: {
-            "rewards": [sample.score(reward_key) for sample in samples],
+            "rewards": [sample.score(reward_keys[name]) for sample in samples],
             "truncated": [sample.status is Status.TRUNCATED for sample in samples],
             "samples": samples,
         }

@@ -16,9 +16,9 @@ class Ledger:
 
     def __init__(self, source: Any) -> None:
         self.source = source
-        self._drawn: dict[int, dict[Any, Group]] = defaultdict(
-            dict
-        )  # by rollout and group, as they were drawn
+        # By rollout and group, as they were drawn.
+        self._drawn: dict[int, dict[Any, Group]] = defaultdict(dict)
+        self._settled = -1
         self._restored: list[Group] = []
         self._unnamed = itertools.count(-1, -1)
         self._lock = threading.RLock()  # a rollout function draws from its own thread
@@ -30,10 +30,12 @@ class Ledger:
                 groups += self.source.get_samples(count - len(groups))
             if count and not (groups and all(groups)):
                 raise SlimerlError("the data source returned no samples")
+            drawn = self._of(rollout_id)
             for group in groups:
-                if group[0].group_index is None:
+                # Two groups of one name would share a baseline.
+                while group[0].group_index is None or group[0].group_index in drawn:
                     name_group(group, next(self._unnamed))
-                self._drawn[rollout_id][group[0].group_index] = [sample.copy() for sample in group]
+                drawn[group[0].group_index] = [sample.copy() for sample in group]
             return groups
 
     def give_back(self, rollout_id: int, groups: list[Group]) -> None:
@@ -44,29 +46,33 @@ class Ledger:
     def strike(self, rollout_id: int, groups: list[Group]) -> None:
         with self._lock:
             for group in groups:
-                self._drawn[rollout_id].pop(group[0].group_index, None)
+                if isinstance(group, list) and group:  # the source refuses anything else
+                    self._of(rollout_id).pop(group[0].group_index, None)
+
+    def _of(self, rollout_id: int) -> dict[Any, Group]:
+        """A plug-in may go on using the source of a rollout that is already trained."""
+        return self._drawn[max(rollout_id, self._settled + 1)]
 
     def settle(self, rollout_id: int) -> None:
         """The rollout is trained."""
         with self._lock:
             self._drawn.pop(rollout_id, None)
+            self._settled = rollout_id
 
     def state(self, rollout_id: int) -> dict[str, Any]:
         with self._lock:
             pending = [group for _, groups in sorted(self._drawn.items()) for group in groups.values()]
-            state = {
-                "pending": [[pack_sample(sample) for sample in group] for group in pending + self._restored]
-            }
-            if isinstance(self.source, PromptSource):
-                return self.source.state_dict() | state
-            self.source.save(rollout_id)
-            return state
+            packed = [[pack_sample(sample) for sample in group] for group in pending + self._restored]
+            if type(self.source) is not PromptSource:
+                self.source.save(rollout_id)
+            own = self.source.state_dict() if isinstance(self.source, PromptSource) else {}
+            return own | {"pending": packed}
 
     def restore(self, rollout_id: int, state: dict[str, Any]) -> None:
         self._restored = [[unpack_sample(data) for data in group] for group in state["pending"]]
         if isinstance(self.source, PromptSource):
             self.source.load_state_dict(state)
-        else:
+        if type(self.source) is not PromptSource:
             self.source.load(rollout_id)
 
 

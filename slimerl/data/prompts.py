@@ -99,7 +99,8 @@ class PromptSet:
         settings = {"tools": record.tools or None} | self._options.apply_chat_template_kwargs
         if not self._supervised:
             settings = {"add_generation_prompt": True} | settings | {"tokenize": False}
-            sample.prompt = text = tokenizer.apply_chat_template(messages, **settings)
+            text = tokenizer.apply_chat_template(messages, **settings)
+            sample.prompt = text if self._options.apply_chat_template else messages  # as plug-ins expect
             sample.tokens = encode_prompt(tokenizer, text, templated=True)
             return
         sample.tokens, mask = supervised_tokens(tokenizer, messages, **settings)

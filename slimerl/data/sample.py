@@ -76,6 +76,12 @@ class Sample:
     prefix_cache_info: PrefixCacheInfo = field(default_factory=PrefixCacheInfo)
     token_versions: list[int] = field(default_factory=list)  # rollouts trained when each token was sampled
     engine: str | None = None  # the last one to generate for it
+    open_turn: int = 0  # tokens at its end of a model turn that was cut off
+    origin: dict[str, Any] | None = None  # between partial rollouts: the sample as it was drawn
+
+    @property
+    def prompt_tokens(self) -> list[int]:
+        return self.tokens[: len(self.tokens) - self.response_length]
 
     @property
     def effective_response_length(self) -> int:
@@ -86,9 +92,9 @@ class Sample:
         return self.status not in (Status.PENDING, Status.ABORTED)
 
     def get_reward_value(self, args: Any) -> Any:
-        return (
-            self.reward[args.reward_key] if args.reward_key and isinstance(self.reward, dict) else self.reward
-        )
+        if args.reward_key and isinstance(self.reward, dict):
+            return self.reward[args.reward_key]
+        return self.reward
 
     def score(self, key: str | None) -> float | None:
         """The reward as a number. None if it is missing or not finite: such a sample is not trained."""
@@ -136,10 +142,13 @@ class Sample:
                 self.status = FINISH_REASONS[meta_info["finish_reason"]["type"]]
 
     def _record(self, meta: dict[str, Any], start: int) -> None:
-        if "weight_version" in meta:
-            self.weight_versions.append(meta["weight_version"])
         if versions := meta.get("token_versions"):
-            self.token_versions += versions[:1] * (start - len(self.token_versions)) + versions
+            self.weight_versions += map(str, dict.fromkeys(versions))
+            known = self.token_versions[:start]
+            unknown = (known[-1:] or versions[:1]) * (start - len(known))  # such as a tool's output
+            self.token_versions = known + unknown + versions
+        elif "weight_version" in meta:
+            self.weight_versions.append(meta["weight_version"])
         if meta.get("routed_experts"):
             self.rollout_routed_experts = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
         self.engine = meta.get("engine", self.engine)

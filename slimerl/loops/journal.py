@@ -73,15 +73,16 @@ class Journal:
 
     def evaluation(self, trained: int, results: dict[str, list[Group]], metrics: Metrics) -> None:
         config = self.config
-        key = config.evaluation.eval_reward_key or config.reward.reward_key
+        keys = dict.fromkeys(results, config.evaluation.eval_reward_key or config.reward.reward_key)
+        keys |= {spec.name: spec.reward_key for spec, _ in self.inputs.eval_sets}
         if (pattern := config.debug.save_debug_rollout_data) and "{rollout_id}" in pattern:
             samples = [sample for groups in results.values() for group in groups for sample in group]
             save_dump(pattern, f"eval_{trained}", samples)
         custom = hook(config.plugins.custom_eval_rollout_log_function_path)
-        if custom and custom(trained, self.inputs.args, evaluation_data(results, key), metrics):
+        if custom and custom(trained, self.inputs.args, evaluation_data(results, keys), metrics):
             return
         for name, groups in results.items():
-            metrics |= eval_metrics(name, groups, key)
+            metrics |= eval_metrics(name, groups, keys[name])
         metrics |= {
             f"eval/{spec.name}/prompts_dropped": p.dropped for spec, p in self.inputs.eval_sets if p.dropped
         }

@@ -5,6 +5,7 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from slimerl.errors import SlimerlError, UsageError
@@ -17,6 +18,13 @@ logger = logging.getLogger("slimerl")
 AT_THE_START = 8
 ONCE_IT_HAS_WORKED = 64
 WHILE_OTHERS_RUN = 4096  # failures come back first, so calls still running may yet succeed
+
+_COUNTS: ContextVar[Counter[str]] = ContextVar("reward counts")
+
+
+def count_apart() -> None:
+    """This task, and those that it starts, get counts of their own: rollouts and evaluations overlap."""
+    _COUNTS.set(Counter())
 
 
 @dataclass
@@ -31,8 +39,13 @@ class _History:
 class Failures:
     def __init__(self) -> None:
         self._histories: dict[str, _History] = defaultdict(_History)
-        self._counts: Counter[str] = Counter()  # since the metrics were last taken
+        self._shared: Counter[str] = Counter()
         self._last = ""
+
+    @property
+    def _counts(self) -> Counter[str]:
+        """Since the metrics were last taken."""
+        return _COUNTS.get(self._shared)
 
     @contextmanager
     def watch(self, name: str, samples: int) -> Iterator[None]:
@@ -61,7 +74,8 @@ class Failures:
         self._counts["failures"] += 1
 
     def take_metrics(self) -> dict[str, float]:
-        counts, self._counts = self._counts, Counter()
+        counts = self._counts.copy()
+        self._counts.clear()
         if counts["raised"] and not counts["worked"]:
             raise SlimerlError(f"no sample got a reward. The last failure was of {self._last}")
         return {f"rollout/reward_{kind}": float(counts[kind]) for kind in ("timeouts", "failures")}

@@ -34,12 +34,12 @@ class Scorer:
         if options.rm_type and not options.custom_rm_path:
             self._check(options.rm_type)
 
-    async def score(self, samples: list[Sample]) -> None:
-        """Under --group-rm, `samples` is one group."""
+    async def score(self, samples: list[Sample], as_list: bool = False) -> None:
+        """Under --group-rm, `samples` is one group. Then, or `as_list`, a plug-in gets them all at once."""
         groups: dict[str, list[Sample]] = defaultdict(list)
         alone = []
         for sample in samples:
-            if self._options.group_rm and (path := self._custom_path(sample)):
+            if (self._options.group_rm or as_list) and (path := self._custom_path(sample)):
                 groups[path].append(sample)
             elif sample.reward is None:
                 alone.append(sample)

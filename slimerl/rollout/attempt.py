@@ -1,19 +1,20 @@
 """Generates and scores one group."""
 
+import asyncio
+import copy
 import inspect
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from slimerl.concurrency import together
+from slimerl.concurrency import in_thread, together
 from slimerl.data.sample import Group, Sample, Status
 from slimerl.errors import SlimerlError
-from slimerl.plugins import hook, settle
-from slimerl.rollout.dispatcher import Scope
+from slimerl.plugins import load_function, settle
+from slimerl.rollout.dispatcher import Scope, Ticket
 from slimerl.rollout.episode import SETTING, Episode, Setting
-
-WORTH_PREFILLING = 16  # prompt tokens; a shorter one is not worth a round trip
+from slimerl.rollout.partial import resumable, trajectories
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Recipe:
     setting: Setting
     sampling: dict[str, Any]
     generate_path: str | None
-    score: Callable[[list[Sample]], Awaitable[None]]
+    score: Callable[[list[Sample]], Awaitable[None]]  # of a group, or of a trajectory's pieces
     score_by_group: bool
     evaluation: bool = False
 
@@ -32,89 +33,80 @@ class Recipe:
 class Attempt:
     def __init__(self, group: Group, recipe: Recipe, scope: Scope) -> None:
         self.drawn, self.recipe, self.scope = group, recipe, scope
-        self._slots: list[Group] = [
-            [sample] for sample in group
-        ]  # what each has become; maybe several pieces
+        self.generated = asyncio.Event()  # only rewards are left to wait for
+        self._starts = trajectories(group)
+        self._results = list(self._starts)
 
     @property
     def samples(self) -> Group:
-        return [sample for pieces in self._slots for sample in pieces]
+        return [sample for pieces in self._results for sample in pieces]
 
     def progress(self) -> Group:
-        """What can be continued later. A trajectory that was cut off among its pieces starts again."""
-        resumable = (
-            pieces if len(pieces) == 1 or all(piece.finished for piece in pieces) else [drawn]
-            for drawn, pieces in zip(self.drawn, self._slots, strict=True)
-        )
-        return [sample for pieces in resumable for sample in pieces]
+        """What can be continued later."""
+        return resumable(self._starts, self._results)
 
     async def run(self) -> "Attempt":
-        recipe, first = self.recipe, self.drawn[0]
-        prompt = first.tokens[: len(first.tokens) - first.response_length]
-        SETTING.set(replace(recipe.setting, prompt=(first.prompt, prompt)))
-        async with recipe.setting.dispatcher.group(self.scope, len(self.drawn)):
-            if (
-                sum(not sample.finished for sample in self.drawn) > 1
-                and len(prompt) >= WORTH_PREFILLING
-                and not recipe.generate_path
-            ):
-                # Copies of a prompt that arrive together would each be prefilled.
-                await recipe.setting.dispatcher.generate(
-                    {"input_ids": prompt, "sampling_params": {"max_new_tokens": 0}}
-                )
-            await together(map(self._make, range(len(self.drawn))))
-        if recipe.score_by_group and not self.scope.aborted:
-            await recipe.score(self.samples)
+        unfinished = sum(not pieces[0].finished for pieces in self._starts)
+        if not unfinished:
+            self.generated.set()
+        async with self.recipe.setting.dispatcher.group(self.scope, unfinished) as ticket:
+            await together(self._make(slot, ticket) for slot in range(len(self._starts)))
+        if self.recipe.score_by_group and not self.scope.aborted:
+            await self.recipe.score(self.samples)
         return self
 
-    async def _make(self, slot: int) -> None:
-        if not self.drawn[slot].finished:
-            # On a copy, so that a function cancelled half-way leaves the drawn sample whole.
-            self._slots[slot] = await self._generate(self.drawn[slot].copy())
-        if not self.recipe.score_by_group and not self.scope.aborted:
-            await self.recipe.score(
-                [piece for piece in self._slots[slot] if piece.status is not Status.ABORTED]
-            )
+    async def _make(self, slot: int, ticket: Ticket) -> None:
+        recipe, start = self.recipe, self._starts[slot][0]
+        if not start.finished:
+            if not self.scope.aborted:
+                # On a copy, so that a function cancelled half-way leaves the drawn sample whole.
+                self._results[slot] = await generate_trajectory(start.copy(), recipe, self.scope, slot)
+            recipe.setting.dispatcher.leave(ticket)
+            if not ticket.size:
+                self.generated.set()
+        if not recipe.score_by_group and not self.scope.aborted:
+            await recipe.score([piece for piece in self._results[slot] if piece.finished])
 
-    async def _generate(self, sample: Sample) -> Group:
-        recipe, version = self.recipe, self.recipe.setting.dispatcher.fleet.version
-        path, group, trajectory = (
-            sample.generate_function_path or recipe.generate_path,
-            sample.group_index,
-            sample.index,
-        )
-        if not (function := hook(path)):
-            continued = sample.response_length
-            episode = Episode(sample, recipe.sampling)
-            await episode.generate()
-            if continued:
-                skip = recipe.sampling["skip_special_tokens"]
-                sample.response = episode.tokenizer.decode(
-                    sample.tokens[-sample.response_length :], skip_special_tokens=skip
-                )
-            return [sample]
-        if not sample.response_length:
-            sample.tokens = []  # as slime hands it over
-        told = (
-            {"evaluation": recipe.evaluation}
-            if "evaluation" in inspect.signature(function).parameters
-            else {}
-        )
-        result = await settle(function(recipe.args, sample, dict(recipe.sampling), **told))
-        pieces = result if isinstance(result, list) else [result]
-        if not pieces or not all(isinstance(piece, Sample) for piece in pieces):
-            raise SlimerlError(f"{path} must return a Sample or a list of them, but returned {result!r:.80}")
-        for piece in pieces:
-            piece.group_index = group
-            if len(pieces) > 1 and piece.rollout_id is None:
-                piece.rollout_id = trajectory
-            if piece.status is Status.PENDING:
-                piece.status = Status.ABORTED if self.scope.aborted else Status.COMPLETED
-            stamp(piece, version)
-        return pieces
+
+async def generate_trajectory(sample: Sample, recipe: Recipe, scope: Scope, slot: int = 0) -> Group:
+    """Its pieces. Most trajectories have one."""
+    sample.origin = None
+    if not (path := sample.generate_function_path or recipe.generate_path):
+        SETTING.set(recipe.setting)
+        await Episode(sample, recipe.sampling).generate()
+        return [sample]
+
+    SETTING.set(replace(recipe.setting, prompt=(copy.deepcopy(sample.prompt), sample.prompt_tokens)))
+    version, group = recipe.setting.dispatcher.fleet.version, sample.group_index
+    trajectory = slot if sample.index is None else sample.index
+    if not sample.response_length:
+        sample.tokens = []  # as slime hands it over
+    pieces = await _call(path, sample, recipe)
+    for piece in pieces:
+        piece.group_index = group
+        if len(pieces) > 1 and piece.rollout_id is None:
+            piece.rollout_id = trajectory
+        if piece.status is Status.PENDING:
+            piece.status = Status.ABORTED if scope.aborted else Status.COMPLETED
+        stamp(piece, version)
+    return pieces
+
+
+async def _call(path: str, sample: Sample, recipe: Recipe) -> Group:
+    function, arguments = load_function(path), (recipe.args, sample, copy.deepcopy(recipe.sampling))
+    told = {"evaluation": recipe.evaluation} if "evaluation" in inspect.signature(function).parameters else {}
+    if inspect.iscoroutinefunction(function):
+        result = await function(*arguments, **told)
+    else:  # it may block, even on a request that this event loop has to answer
+        result = await settle(await in_thread(function, *arguments, **told))
+    pieces = result if isinstance(result, list) else [result]
+    if not pieces or not all(isinstance(piece, Sample) for piece in pieces):
+        raise SlimerlError(f"{path} must return a Sample or a list of them, but returned {result!r:.80}")
+    return pieces
 
 
 def stamp(sample: Sample, version: int) -> None:
     """Tokens whose version a plug-in did not record count as the oldest that they can be."""
     known = sample.token_versions[: sample.response_length]
-    sample.token_versions = known + [max([version, *known[-1:]])] * (sample.response_length - len(known))
+    oldest = max(version, known[-1]) if known else version
+    sample.token_versions = known + [oldest] * (sample.response_length - len(known))

@@ -1,12 +1,13 @@
-"""The rollout manager: makes each rollout's groups, and each evaluation's, by the source that the Plan names."""
+"""The rollout manager: makes the groups of each rollout and evaluation, by the source that the Plan names."""
 
 import asyncio
+import inspect
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from slimerl.compat.rollout_function import evaluation_groups, training_groups
 from slimerl.concurrency import in_thread, together
@@ -19,17 +20,25 @@ from slimerl.data.prompts import PromptSet
 from slimerl.data.sample import Group, Sample
 from slimerl.errors import SlimerlError
 from slimerl.plugins import load_function, settle
+from slimerl.rewards.failures import count_apart
 from slimerl.rewards.scorer import Scorer
 from slimerl.rollout.attempt import Attempt, Recipe, stamp
-from slimerl.rollout.collector import Rollout, collect
+from slimerl.rollout.collector import Collector, Rollout
 from slimerl.rollout.dispatcher import Dispatcher, Scope
-from slimerl.rollout.episode import SETTING, Setting
+from slimerl.rollout.episode import SETTING, Setting, sampling_params
 from slimerl.rollout.teacher import Teacher
 
 MANAGER: ContextVar["RolloutManager"] = ContextVar("manager")  # for slime's functions, which take only `args`
 
 
+def running_manager() -> "RolloutManager | None":
+    """None in a reward worker or a trainer rank."""
+    return MANAGER.get(None) or RolloutManager.latest
+
+
 class RolloutManager:
+    latest: ClassVar["RolloutManager | None"] = None  # a plug-in's own threads lack the context
+
     def __init__(
         self,
         config: Config,
@@ -41,56 +50,46 @@ class RolloutManager:
     ) -> None:
         self.config, self.plan, self.args, self.ledger = config, plan, args, ledger
         self.eval_sets, self.dispatcher = eval_sets, dispatcher
-        self.loop, self.scorer, self.teacher = asyncio.get_running_loop(), Scorer(config.reward, args), None
+        self.loop, self.scorer = asyncio.get_running_loop(), Scorer(config.reward, args)
+        self.teacher: Teacher | None = None
         if plan.generation and plan.generation.remote_teacher:
-            self.teacher = Teacher(
-                str(config.reward.rm_url), config.engine.sglang_router_request_timeout_secs
-            )
+            self.teacher = Teacher(str(config.reward.rm_url), config.engine)
         self._one_at_a_time = asyncio.Lock()  # slime never runs two calls of a rollout function at once
-        options = config.sampling
-        sampling = {
-            "temperature": options.rollout_temperature,
-            "top_p": options.rollout_top_p,
-            "top_k": options.rollout_top_k,
-            "max_new_tokens": options.rollout_max_response_len,
-            "stop": list(options.rollout_stop) or None,
-            "stop_token_ids": list(options.rollout_stop_token_ids) or None,
-            "skip_special_tokens": options.rollout_skip_special_tokens,
-            "no_stop_trim": True,  # the text should show the tokens that are trained
-            "spaces_between_special_tokens": False,
-        }
-        setting = Setting(dispatcher, plan.max_context, config.algorithm.use_rollout_routing_replay)
         self.recipe = Recipe(
             args,
-            setting,
-            sampling,
+            Setting(dispatcher, plan.max_context, config.algorithm.use_rollout_routing_replay),
+            sampling_params(config.sampling),
             config.plugins.custom_generate_function_path,
             self._score,
             config.reward.group_rm,
         )
+        RolloutManager.latest = self
 
     async def generate(self, rollout_id: int) -> Rollout:
         if self.plan.source == "replay":
-            path = str(self.config.debug.load_debug_rollout_data).replace("{rollout_id}", str(rollout_id))
-            groups = defaultdict(list)
-            for sample in (samples := await in_thread(load_dump, path)):
-                groups[sample.group_index].append(sample)
-            return Rollout(list(groups.values()), order=samples)
+            return await self._replay(rollout_id)
         if self.plan.source == "supervised":
             return Rollout(self.ledger.draw(rollout_id, self.config.batch.rollout_batch_size or 0))
+        count_apart()
         path = self.config.plugins.rollout_function_path
-        rollout = await self._in_time(
-            f"rollout {rollout_id}", self._custom(path, rollout_id) if path else self.collect(rollout_id)
-        )
+        work = self._custom(path, rollout_id) if path else self.collect(rollout_id, self.ledger)
+        rollout = await self._in_time(f"rollout {rollout_id}", work)
         rollout.metrics |= self.scorer.take_metrics()
         return rollout
 
-    async def collect(self, rollout_id: int) -> Rollout:
+    async def collect(self, rollout_id: int, ledger: Ledger) -> Rollout:
         staleness = self.plan.generation.staleness if self.plan.generation else 0
-        # The synchronous loop keeps partial rollouts however old they are.
-        return await collect(
-            self.config, self.recipe, self.ledger, rollout_id, rollout_id - staleness if staleness else None
-        )
+        # Unless it is given a bound, the synchronous loop keeps partial rollouts however old they are.
+        bounded = staleness or self.config.weights.max_weight_staleness is not None
+        oldest = rollout_id - staleness if bounded else None
+        return await Collector(self.config, self.recipe, ledger, rollout_id, oldest).collect()
+
+    async def _replay(self, rollout_id: int) -> Rollout:
+        path = str(self.config.debug.load_debug_rollout_data).replace("{rollout_id}", str(rollout_id))
+        samples, groups = await in_thread(load_dump, path), defaultdict(list)
+        for sample in samples:
+            groups[sample.group_index].append(sample)
+        return Rollout(list(groups.values()), order=samples)
 
     @property
     def evaluates(self) -> bool:
@@ -102,18 +101,14 @@ class RolloutManager:
 
     async def evaluate(self, rollout_id: int) -> tuple[dict[str, list[Group]], dict[str, float]]:
         """Each set's groups, and further metrics."""
+        count_apart()
         if path := self.config.plugins.eval_function_path or self.config.plugins.rollout_function_path:
             output = await self._in_time("the evaluation", self._call(path, rollout_id, evaluation=True))
-            return evaluation_groups(output, self.config.evaluation.n_samples_per_eval_prompt)
-        results = await self._in_time("the evaluation", self.evaluate_sets())
-        failures = (
-            self.scorer.take_metrics()
-            if not self.plan.generation or not self.plan.generation.staleness
-            else {}
-        )
-        return results, {
-            name.replace("rollout/", "eval/"): count for name, count in failures.items() if count
-        }
+            results, metrics = evaluation_groups(output, self.config.evaluation.n_samples_per_eval_prompt)
+        else:
+            results, metrics = await self._in_time("the evaluation", self.evaluate_sets()), {}
+        failures = self.scorer.take_metrics()
+        return results, metrics | {name.replace("rollout/", "eval/"): n for name, n in failures.items() if n}
 
     async def evaluate_sets(self) -> dict[str, list[Group]]:
         results = await together(self._evaluate(*each) for each in self.eval_sets)
@@ -128,30 +123,35 @@ class RolloutManager:
             score=self._reward,
             evaluation=True,
         )
-        attempts = []
+        attempts, scope = [], Scope()
         for row in range(len(prompts)):
             if prompt := prompts.sample(row):
                 prompt.group_index, prompt.custom_rm_path = row, spec.custom_rm_path
-                prompt.metadata |= (
-                    {"rm_type": spec.rm_type} if spec.rm_type else {}
-                ) | spec.metadata_overrides
-                group = [
-                    replace(prompt.copy(), index=row * spec.n_samples + i) for i in range(spec.n_samples)
-                ]
-                attempts.append(Attempt(group, recipe, Scope()))
+                if spec.rm_type:
+                    prompt.metadata["rm_type"] = spec.rm_type
+                prompt.metadata |= spec.metadata_overrides
+                indices = range(row * spec.n_samples, (row + 1) * spec.n_samples)
+                attempts.append(Attempt([replace(prompt.copy(), index=i) for i in indices], recipe, scope))
         return [attempt.samples for attempt in await together(attempt.run() for attempt in attempts)]
 
     async def _score(self, samples: list[Sample]) -> None:
-        await together(
-            [self._reward(samples), *(self.teacher.score(sample) for sample in samples if self.teacher)]
-        )
+        if self.teacher:
+            await together([self._reward(samples), *map(self.teacher.score, samples)])
+        else:
+            await self._reward(samples)
 
     async def _reward(self, samples: list[Sample]) -> None:
-        for sample in samples if self.config.algorithm.use_opd else ():  # distillation needs no reward
-            named = self.config.reward.rm_type, self.config.reward.custom_rm_path, sample.custom_rm_path
-            if sample.reward is None and not any(named) and "rm_type" not in sample.metadata:
-                sample.reward = 0.0
-        await self.scorer.score(samples)
+        """Of one group under --group-rm, or else of one trajectory's pieces."""
+        options = self.config.reward
+        if self.config.algorithm.use_opd and not (options.rm_type or options.custom_rm_path):
+            for sample in samples:  # distillation needs no reward
+                if sample.reward is None and not sample.custom_rm_path and "rm_type" not in sample.metadata:
+                    sample.reward = 0.0
+        fanned_out = len(samples) > 1 and not options.group_rm
+        if fanned_out and _takes_lists(samples[0].custom_rm_path or options.custom_rm_path):
+            await self.scorer.score([sample for sample in samples if sample.reward is None], as_list=True)
+        else:
+            await self.scorer.score(samples)
 
     async def _custom(self, path: str, rollout_id: int) -> Rollout:
         version = self.dispatcher.fleet.version if self.dispatcher else rollout_id
@@ -164,11 +164,10 @@ class RolloutManager:
 
     async def _call(self, path: str, rollout_id: int, evaluation: bool) -> Any:
         SETTING.set(self.recipe.setting)
-        source = RolloutSource(self.ledger, rollout_id)
+        function, source = load_function(path), RolloutSource(self.ledger, rollout_id)
         async with self._one_at_a_time:
-            return await settle(
-                await in_thread(load_function(path), self.args, rollout_id, source, evaluation=evaluation)
-            )
+            result = await in_thread(function, self.args, rollout_id, source, evaluation=evaluation)
+            return await settle(result)
 
     async def _in_time[T](self, what: str, work: Awaitable[T]) -> T:
         MANAGER.set(self)
@@ -182,6 +181,13 @@ class RolloutManager:
             raise SlimerlError(f"{what} did not finish within --rollout-timeout {seconds:g} s") from None
 
     async def close(self) -> None:
+        if RolloutManager.latest is self:
+            RolloutManager.latest = None
         await self.scorer.close()
         if self.teacher:
             await self.teacher.client.close()
+
+
+def _takes_lists(path: str | None) -> bool:
+    """slime hands a reward all pieces of a trajectory at once. One that asks for a `sample` gets each."""
+    return bool(path and list(inspect.signature(load_function(path)).parameters)[1:2] != ["sample"])

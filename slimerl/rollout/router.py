@@ -7,13 +7,22 @@ from typing import Any
 
 from aiohttp import web
 
+from slimerl.concurrency import together
 from slimerl.errors import SlimerlError, UsageError
 from slimerl.rollout.client import EngineRefused
-from slimerl.rollout.dispatcher import Dispatcher, Json
+from slimerl.rollout.dispatcher import Dispatcher
+from slimerl.rollout.reply import Json
+from slimerl.rollout.threads import on_loop, side_loop
 
 MAX_REQUEST_BYTES = 64 << 20
+MAX_COPIES = 4096
+BLOCKED_SECONDS = 120.0
 # The dispatcher cannot resume the first; the others would make an engine run code or fetch addresses.
 REFUSED_FIELDS = ("stream", "custom_logit_processor", "image_data", "video_data", "audio_data")
+BLOCKED = (
+    "the rollout manager's event loop is blocked. Does an `async def` plug-in call /generate with a client "
+    "that blocks? Await the request, or make the function a plain `def`."
+)
 
 
 async def answer(dispatcher: Dispatcher, request: Any) -> Any:
@@ -23,28 +32,47 @@ async def answer(dispatcher: Dispatcher, request: Any) -> Any:
     for name in filter(request.get, REFUSED_FIELDS):
         raise EngineRefused(f"/generate does not support {name} here")
     rest = {name: value for name, value in request.items() if name not in ("input_ids", "text")}
-    sampling = rest.get("sampling_params") or {}
     single = not isinstance(prompt, list) or isinstance(prompt[0], int)
     prompts = [prompt] if single else prompt
-    requests: list[Json] = []
-    for each, own in zip(
-        prompts, sampling if isinstance(sampling, list) else [sampling] * len(prompts), strict=False
-    ):
-        ids = dispatcher.tokenizer.encode(each) if isinstance(each, str) else each
-        if not isinstance(ids, list) or not isinstance(own, dict):
-            raise EngineRefused("input_ids must be a list of ids, and sampling_params an object")
-        requests += [rest | {"input_ids": ids, "sampling_params": own | {"n": 1}}] * own.get("n", 1)
-    replies = await asyncio.gather(*map(dispatcher.generate, requests))
-    return replies[0] if single and len(replies) == 1 else replies
+    sampling = rest.get("sampling_params") or {}
+    samplings = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
+    if len(samplings) != len(prompts):
+        raise EngineRefused(f"{len(prompts)} prompts came with {len(samplings)} sampling_params")
+    requests = []
+    for each, own in zip(prompts, samplings, strict=True):
+        requests += [rest | copy for copy in _copies(dispatcher, each, own)]
+    if single and len(requests) == 1:
+        return await dispatcher.generate(requests[0])
+    return await together(map(dispatcher.generate, requests))
+
+
+def _copies(dispatcher: Dispatcher, prompt: Any, sampling: Any) -> list[Json]:
+    plan = dispatcher.fleet.plan
+    ids = dispatcher.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    # An id outside the embedding would crash each engine in turn.
+    if not isinstance(ids, list) or not all(isinstance(i, int) and 0 <= i < plan.model.vocab for i in ids):
+        raise EngineRefused(f"input_ids must be a list of ids below {plan.model.vocab}")
+    if not isinstance(sampling, dict) or not isinstance(sampling.get("max_new_tokens"), int | None):
+        raise EngineRefused("sampling_params must be an object, and its max_new_tokens a whole number")
+    count = sampling.get("n", 1)
+    if not isinstance(count, int) or not 1 <= count <= MAX_COPIES:
+        raise EngineRefused(f"n must be between 1 and {MAX_COPIES}")
+    sampling = sampling | {"n": 1}
+    if sampling.get("max_new_tokens", 0) is None:
+        sampling["max_new_tokens"] = max(plan.max_context - len(ids), 0)
+    return [{"input_ids": ids, "sampling_params": sampling}] * count
 
 
 @contextlib.asynccontextmanager
 async def serve_router(dispatcher: Dispatcher, host: str, port: int) -> AsyncIterator[int]:
-    """Yields the port."""
+    """Yields the port. It listens on another thread, so a plug-in that blocks this one is told so."""
+    home, side = asyncio.get_running_loop(), side_loop("router")
 
     async def generate(request: web.Request) -> web.Response:
         try:
-            return web.json_response(await answer(dispatcher, await request.json()))
+            body = await request.json()
+            await _reach(home)
+            return web.json_response(await on_loop(home, answer(dispatcher, body)))
         except (ValueError, SlimerlError) as error:
             status = 400 if isinstance(error, ValueError | EngineRefused) else 503
             return web.json_response({"error": {"message": str(error)}}, status=status)
@@ -52,17 +80,29 @@ async def serve_router(dispatcher: Dispatcher, host: str, port: int) -> AsyncIte
     async def health(request: web.Request) -> web.Response:
         return web.Response()
 
-    application = web.Application(client_max_size=MAX_REQUEST_BYTES)
-    application.add_routes([web.post("/generate", generate), web.get("/health", health)])
-    runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
+    async def start() -> web.AppRunner:
+        application = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        application.add_routes([web.post("/generate", generate), web.get("/health", health)])
+        runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
         try:
             await web.TCPSite(runner, host, port, backlog=4096).start()
-        except OSError as error:
+        except (OSError, OverflowError) as error:
+            await runner.cleanup()
             raise UsageError(
                 f"cannot listen at --sglang-router-ip {host}, --sglang-router-port {port}: {error}"
             ) from None
+        return runner
+
+    runner = await on_loop(side, start())
+    try:
         yield runner.addresses[0][1]
     finally:
-        await runner.cleanup()
+        await on_loop(side, runner.cleanup())
+
+
+async def _reach(loop: asyncio.AbstractEventLoop) -> None:
+    try:
+        await asyncio.wait_for(on_loop(loop, asyncio.sleep(0)), BLOCKED_SECONDS)
+    except TimeoutError:
+        raise SlimerlError(BLOCKED) from None

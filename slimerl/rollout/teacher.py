@@ -4,34 +4,53 @@ import asyncio
 import os
 
 from slimerl.backend import KEY_VARIABLE
+from slimerl.config.options import EngineOptions
 from slimerl.data.sample import Sample
 from slimerl.errors import SlimerlError
 from slimerl.rollout.client import EngineClient, EngineUnavailable
+from slimerl.rollout.reply import Json
 
-BACK_OFF = (0.5, 1, 2, 4, 8, 16)
+BACK_OFF = (0, 0.5, 1, 2, 4, 8, 16)  # seconds before each try
 
 
 class Teacher:
-    def __init__(self, url: str, seconds: float) -> None:
-        self.client = EngineClient(
-            url.rstrip("/").removesuffix("/generate"), os.environ.get(KEY_VARIABLE), seconds
+    def __init__(self, url: str, options: EngineOptions) -> None:
+        address, seconds = (
+            url.rstrip("/").removesuffix("/generate"),
+            options.sglang_router_request_timeout_secs,
         )
+        self.client = EngineClient(address, os.environ.get(KEY_VARIABLE), seconds)
+        self._slots = asyncio.Semaphore(options.sglang_server_concurrency)
 
     async def score(self, sample: Sample) -> None:
         if sample.teacher_log_probs is not None or not sample.response_length:
             return
-        request = {
-            "input_ids": sample.tokens,
-            "sampling_params": {"max_new_tokens": 0},
-            "return_logprob": True,
-            "logprob_start_len": len(sample.tokens) - sample.response_length - 1,
-        }
         for pause in BACK_OFF:
+            await asyncio.sleep(pause)
             try:
-                entries = (await self.client.call("/generate", request))["meta_info"]["input_token_logprobs"]
-                sample.teacher_log_probs = [entry[0] for entry in entries[-sample.response_length :]]
+                async with self._slots:
+                    reply = await self.client.call("/generate", teacher_request(sample))
+                sample.teacher_log_probs = teacher_log_probs(sample, reply)
                 return
             except EngineUnavailable as error:
                 failure = error
-                await asyncio.sleep(pause)
         raise SlimerlError(f"the teacher at --rm-url does not answer: {failure}")
+
+
+def teacher_request(sample: Sample) -> Json:
+    return {
+        "input_ids": sample.tokens,
+        "sampling_params": {"max_new_tokens": 0},
+        "return_logprob": True,
+        "logprob_start_len": len(sample.tokens) - sample.response_length - 1,  # the first entry is empty
+    }
+
+
+def teacher_log_probs(sample: Sample, reply: Json) -> list[float]:
+    entries = reply["meta_info"].get("input_token_logprobs") or []
+    values = [entry[0] for entry in entries[len(entries) - sample.response_length :]]
+    if len(values) != sample.response_length or None in values:
+        raise SlimerlError(
+            f"the teacher at --rm-url gave no log-prob for some token of sample {sample.index}"
+        )
+    return values

@@ -42,13 +42,15 @@ def test_one_bos(tokenizer):
 
 def test_only_messages_are_rendered_without_the_flag(write, load):
     prompts = load(write([{"input": "hi"}, {"input": HELLO}]))
-    assert [prompts.sample(row).prompt for row in (0, 1)] == ["hi", "<bos><user>hi<eos><assistant>"]
+    assert [prompts.sample(row).prompt for row in (0, 1)] == ["hi", HELLO]
+    assert tiny.tokenizer().decode(prompts.sample(1).tokens) == "<bos><user>hi<eos><assistant>"
 
 
 def test_template_arguments_and_failures(write, load):
     tokenizer, path = tiny.tokenizer(), write([{"input": "a"}, {"input": HELLO}])
     tokenizer.chat_template = "{{ mood if mood else raise_exception('no mood') }}"
-    assert load(path, tokenizer=tokenizer, apply_chat_template_kwargs={"mood": "ok"}).sample(1).prompt == "ok"
+    prompts = load(path, tokenizer=tokenizer, apply_chat_template_kwargs={"mood": "ok"})
+    assert tokenizer.decode(prompts.sample(1).tokens) == "ok"
     with pytest.raises(UsageError, match=r"line 2: the chat template cannot render 'input': no mood"):
         load(path, tokenizer=tokenizer)
     tokenizer.chat_template = None
@@ -71,7 +73,7 @@ def test_parquet_with_messages_and_tools_equals_its_jsonl_twin(write, load):
     lines, table = (load(write(rows, name), tokenizer=tokenizer) for name in ("a.jsonl", "a.parquet"))
     assert [lines.sample(row) for row in range(3)] == [table.sample(row) for row in range(3)]
     assert table.sample(1).metadata == {"tools": [tool("look", "z")]}
-    assert '"look"' in table.sample(1).prompt
+    assert '"look"' in tokenizer.decode(table.sample(1).tokens)
 
 
 def test_a_template_that_ignores_tools_is_pointed_out(write, load, caplog):

@@ -1,0 +1,3 @@
+from slimerl.compat.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput
+
+__all__ = ["RolloutFnEvalOutput", "RolloutFnTrainOutput"]

@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Any
+
+from slimerl.config.checks import longest_context
+from slimerl.config.hub import local_folder, read_architecture
+from slimerl.config.options import DataOptions
+from slimerl.data.prompts import PromptSet
+from slimerl.data.source import PromptSource
+from slimerl.data.tokenizer import load_tokenizer
+from slimerl.plugins import hook
+
+
+class RolloutDataSourceWithBuffer(PromptSource):
+    """The built-in source, to subclass. Its place in the data, its buffer and its metadata are saved with
+    each checkpoint, so `save` and `load` are left for a subclass's own state."""
+
+    def __init__(self, args: Any) -> None:
+        self.args = args
+        values = {name: getattr(args, name) for name in DataOptions.model_fields}
+        files = values["prompt_data"] or ()
+        values["prompt_data"] = (files,) if isinstance(files, str) else tuple(files)
+        options = DataOptions(**values)
+        prompts = None
+        if options.prompt_data and not options.disable_rollout_global_dataset:
+            folder = local_folder(args.hf_checkpoint)
+            prompts = PromptSet(options, load_tokenizer(str(folder)), _longest_prompt(args, folder))
+        pick = hook(args.buffer_filter_path)
+        picker = (lambda buffer, count: pick(args, None, buffer, count)) if pick else None
+        super().__init__(prompts, options, args.n_samples_per_prompt, picker)
+
+    def save(self, rollout_id: int) -> None: ...
+
+    def load(self, rollout_id: int | None = None) -> None: ...
+
+
+def _longest_prompt(args: Any, folder: Path) -> int:
+    room = (args.rollout_max_context_len or longest_context(read_architecture(folder))) - 1
+    return min(args.rollout_max_prompt_len or room, room)

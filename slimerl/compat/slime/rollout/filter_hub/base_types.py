@@ -1,0 +1,3 @@
+from slimerl.rollout.filters import DynamicFilterOutput
+
+__all__ = ["DynamicFilterOutput"]

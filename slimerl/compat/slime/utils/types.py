@@ -1,0 +1,3 @@
+from slimerl.data.sample import Sample
+
+__all__ = ["Sample"]

@@ -1,0 +1,88 @@
+"""Plug-ins for the tests. Most hand the call to a function that the test has put on `args`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from slimerl.plugins import load_function, settle
+from slimerl.rollout.episode import SETTING
+
+CALCULATOR = Path(__file__).parents[2] / "examples/calculator/calculator.py"
+
+
+async def generate(args, sample, sampling_params, evaluation=False):
+    sample.metadata["evaluation"] = evaluation
+    return await settle(args.generate(args, sample, sampling_params))
+
+
+def blocking_generate(args, sample, sampling_params):
+    return args.generate(args, sample, sampling_params)
+
+
+async def reward(args, sample):
+    return await settle(args.reward(sample))
+
+
+async def list_reward(args, samples):
+    return args.reward(samples)
+
+
+def keep(args, samples):
+    return args.keep(samples)
+
+
+def rollout(args, rollout_id, data_source, evaluation=False):
+    return args.rollout(args, rollout_id, data_source, evaluation)
+
+
+def source(args):
+    return args.source(args)
+
+
+def newest_first(args, rollout_id, buffer, num_samples):
+    return [buffer.pop() for _ in range(min(num_samples, len(buffer)))]
+
+
+def remove_firsts(args, groups):
+    for group in groups:
+        group[0].remove_sample = True
+
+
+def see_all(args, groups, get_samples):
+    args.seen = groups
+
+
+def log_rollout(rollout_id, args, samples, metrics, seconds):
+    metrics["mine"] = len(samples)
+    return True
+
+
+def log_evaluation(rollout_id, args, data, metrics):
+    args.seen = data
+    return True
+
+
+class _Witness:
+    """Stands before the dispatcher, and notes the ids that the engine sent."""
+
+    def __init__(self, dispatcher):
+        self.dispatcher, self.tokenizer, self.sampled = dispatcher, dispatcher.tokenizer, []
+
+    async def generate(self, *request):
+        reply = await self.dispatcher.generate(*request)
+        self.sampled += [token for _, token, _ in reply["meta_info"]["output_token_logprobs"]]
+        return reply
+
+
+async def watched_calculator(args, sample, sampling_params):
+    witness = _Witness(SETTING.get().dispatcher)
+    SETTING.set(replace(SETTING.get(), dispatcher=witness))
+    await load_function(f"{CALCULATOR}:generate")(args, sample, sampling_params)
+    sample.metadata["sampled"] = witness.sampled
+    return sample
+
+
+def write_trained_tokens(args, rollout_id, data):
+    pairs = zip(data["tokens"], data["loss_masks"], strict=True)
+    trained = [tokens[-len(mask) :][mask.bool()].tolist() for tokens, mask in pairs]
+    (Path(args.run_dir) / f"trained_{rollout_id}.json").write_text(json.dumps(trained))

@@ -1,0 +1,104 @@
+import json
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+
+from slimerl.plugins import load_function
+from tests import tiny
+from tests.e2e.harness import GAP, ROOT, Command, dumped, dumping
+
+CALCULATOR = ROOT / "examples/calculator"
+
+
+def dry_run(example, tmp_path, **variables):
+    model = tiny.config_only(tmp_path / "model", max_position_embeddings=2048)
+    variables |= {"PYTHON": sys.executable, "MODEL": str(model), "OUT": str(tmp_path / "out")}
+    command = [ROOT / "examples" / example / "run.sh", "--dry-run", "--num-rollout", "7"]
+    return subprocess.run(
+        command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, timeout=120
+    )
+
+
+def test_the_calculator_recipe_dry_runs(tmp_path):
+    result = dry_run("calculator", tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_gsm8k_recipe_prepares_its_files_and_dry_runs(tmp_path):
+    for name in ("train", "test"):
+        row = {"question": "How many?", "answer": "Ten times a hundred.\n#### 1,000"}
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(row) + "\n\n")
+    result = dry_run("gsm8k", tmp_path, GSM8K=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "out/data/test.jsonl").read_text())["label"] == "1,000"
+
+    (tmp_path / "test.jsonl").write_text('{"question": "?", "answer": "none"}')
+    assert "test.jsonl, line 1" in dry_run("gsm8k", tmp_path, GSM8K=str(tmp_path)).stderr
+
+
+@pytest.mark.parametrize(
+    ("expression", "result"),
+    [("12 * 34", "408"), (" -(1 + 2) / 4", "-0.75"), ("0.1 + 0.2", "0.3")]
+    + [
+        (bad, "error")
+        for bad in ("1 / 0", "9 ** 9 ** 9", "print(1)", "", "1 +", "1e999", "(" * 99, "'a' * 3")
+    ],
+)
+def test_the_calculator_does_arithmetic_and_nothing_else(expression, result):
+    assert load_function(f"{CALCULATOR}/calculator.py:calculate")(expression) == result
+
+
+def tool_user(folder):
+    """A tiny model that has seen enough calls to make some of its own."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    network, tokenizer = AutoModelForCausalLM.from_pretrained(tiny.model(folder)), tiny.tokenizer()
+    optimizer, rng = torch.optim.Adam(network.parameters(), 1e-2), random.Random(0)
+
+    def example():
+        a, b = rng.randint(4, 5), rng.randint(4, 5)
+        call = f"<calc>{a}*{b}</calc><result>{a * b}</result>"
+        return tokenizer.encode(f"<user>Multiply {a} by {b}.<eos><assistant>{call}={a * b}<eos>")
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    for _ in range(200):
+        batch = torch.tensor([example() for _ in range(4)])
+        network(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.set_num_threads(threads)
+    network.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.e2e
+def test_the_calculator_trains_exactly_what_a_real_engine_sampled(tmp_path):
+    rows = [{"input": f"Multiply {a} by {b}.", "label": a * b} for a in (4, 5) for b in (4, 5)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = (
+        f"--prompt-data {tmp_path}/rows.jsonl --eval-prompt-data few {tmp_path}/rows.jsonl --num-rollout 2 "
+        f"--n-samples-per-prompt 4 --rollout-temperature 0.9 {dumping(tmp_path)} "
+        "--custom-generate-function-path tests.rollout.plugin.watched_calculator "
+        "--rollout-data-postprocess-path tests.rollout.plugin.write_trained_tokens"
+    )
+    model = tool_user(tmp_path / "model")
+    env = {"PYTHON": sys.executable, "MODEL": str(model), "OUT": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    with Command([CALCULATOR / "run.sh", *flags.split()], tmp_path, env) as run:
+        run.finish()
+
+    assert len(run.series(GAP)) == 2
+    assert max(run.series(GAP)) < 1e-3
+    assert min(run.series("rollout/prefix_cache_hit_rate")) > 0.5
+    for rollout_id, samples in enumerate(dumped(tmp_path, 2)):
+        trained = json.loads((tmp_path / f"trained_{rollout_id}.json").read_text())
+        assert trained == [sample.metadata["sampled"] for sample in samples]
+        callers = [sample for sample in samples if sample.metadata["tool_calls"]]
+        assert len(callers) >= 4
+        for sample in callers:
+            masked = [t for t, m in zip(sample.tokens[::-1], sample.loss_mask[::-1], strict=False) if not m]
+            assert tiny.tokenizer().decode(masked[::-1]).startswith("<result>")

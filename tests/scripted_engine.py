@@ -1,0 +1,224 @@
+"""An HTTP engine with no model, for faults and timing. tests/rollout/test_contract.py holds it to SGLang's.
+
+`python -m tests.scripted_engine --port N` serves a real trainer that is run with
+`--rollout-external-engine-addrs 127.0.0.1:N --update-weight-transport disk --max-logprob-gap 1e9`.
+It speaks the vocabulary of tests/tiny.py.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import select
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aiohttp import web
+
+from tests import tiny
+
+PIECES = [*tiny.SPECIAL, *tiny.CHARACTERS, "\t"]
+EOS = PIECES.index("<eos>")
+LETTERS = range(PIECES.index("a"), PIECES.index("z") + 1)
+
+
+def encode(text):
+    return [PIECES.index(character) for character in text]
+
+
+def decode(tokens):
+    return "".join(PIECES[token] for token in tokens)
+
+
+def log_prob(token):
+    return -token / 100
+
+
+@dataclass(eq=False)
+class Job:
+    request: dict
+    tokens: list = field(default_factory=list)
+    aborted: bool = False
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class ScriptedEngine:
+    """Set its attributes at any time.
+
+    next_token(ids): what follows these ids. Default: a random letter.
+    hold(job): asked after each token. If true, the request waits for `release` or for an abort.
+    tokens_per_second: over all requests together, as on a busy GPU.
+    statuses: the next requests to /generate get these errors.
+    silent: no route answers.
+    """
+
+    def __init__(self, tokens_per_second=None, context=512, record=True):
+        self.tokens_per_second, self.context, self.record = tokens_per_second, context, record
+        self.next_token = lambda ids, rng=random.Random(0): rng.choice(LETTERS)  # noqa: B008
+        self.hold = lambda job: False
+        self.statuses, self.silent = [], False
+        self.requests, self.running, self.held, self.aborted = [], {}, set(), 0
+        self.version, self.port, self._clock, self._runner = "default", 0, 0.0, None
+
+    @property
+    def address(self):
+        return f"127.0.0.1:{self.port}"
+
+    @property
+    def generations(self):
+        """The requests that asked for tokens."""
+        return [each for each in self.requests if each["sampling_params"].get("max_new_tokens") != 0]
+
+    async def start(self):
+        """After `stop`, at the same port."""
+        application = web.Application(client_max_size=64 << 20)
+        application.router.add_route("*", "/{route}", self._handle)
+        # As in SGLang, a request goes on though its client has gone.
+        self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+        self.port, self.version = self._runner.addresses[0][1], "default"
+        return self
+
+    async def stop(self):
+        if runner := self._runner:
+            self._runner = None
+            await runner.cleanup()
+
+    def release(self):
+        self.hold = lambda job: False
+        for job in self.running.values():
+            job.woken.set()
+
+    async def _handle(self, request):
+        while self.silent:
+            await asyncio.sleep(0.01)
+        body = await request.json() if request.can_read_body else {}
+        match request.match_info["route"]:
+            case "generate":
+                return await self._generate(body)
+            case "abort_request":
+                for rid, job in self.running.items():
+                    if body.get("abort_all") or rid == body.get("rid"):
+                        job.aborted = True
+                        job.woken.set()
+            case "flush_cache":
+                deadline = time.monotonic() + float(request.query.get("timeout", 0))
+                while self.running and time.monotonic() < deadline:
+                    await asyncio.sleep(0.005)
+                return web.Response(status=400 if self.running else 200)
+            case "update_weight_version":
+                self.version = body["new_version"]
+            case "server_info":
+                return web.json_response({"tp_size": 1, "max_req_input_len": self.context - 6})
+            case "model_info":
+                return web.json_response({"weight_version": self.version})
+            case "update_weights_from_disk" | "health" | "health_generate":
+                pass
+            case _:
+                raise web.HTTPNotFound
+        return web.json_response({"success": True})
+
+    async def _generate(self, request):
+        prompt, sampling = request.get("input_ids"), request.setdefault("sampling_params", {})
+        if self.record:
+            self.requests.append(request)
+        if self.statuses:
+            return _error(self.statuses.pop(0), "as scripted")
+        if not prompt:
+            return _error(400, "no input_ids")
+        limit = sampling.get("max_new_tokens", 128)
+        limit = self.context - len(prompt) if limit is None else limit
+        if limit < 0 or len(prompt) + max(limit, 1) > self.context or sampling.get("temperature", 1) < 0:
+            return _error(400, "out of range")
+        rid = request.get("rid") or object()
+        self.running[rid] = job = Job(request)
+        try:
+            reason = await self._decode(job, limit)
+        finally:
+            del self.running[rid]
+            self.held.discard(job)
+        return web.json_response(self._reply(job, reason))
+
+    async def _decode(self, job, limit):
+        """As in SGLang, an abort wins over whatever the last token would have ended."""
+        sampling = job.request["sampling_params"]
+        ends = [] if sampling.get("ignore_eos") else [EOS, *(sampling.get("stop_token_ids") or [])]
+        while len(job.tokens) < limit:
+            if self.tokens_per_second:
+                self._clock = max(self._clock, time.monotonic()) + 1 / self.tokens_per_second
+                await asyncio.sleep(self._clock - time.monotonic())
+            job.tokens.append(self.next_token(job.request["input_ids"] + job.tokens))
+            if not job.aborted and self.hold(job):
+                self.held.add(job)
+                await job.woken.wait()
+            if job.aborted:
+                self.aborted += 1
+                return {"type": "abort"}
+            if len(job.tokens) == limit:
+                break
+            for stop in sampling.get("stop") or []:
+                if stop in decode(job.tokens):
+                    return {"type": "stop", "matched": stop}
+            if job.tokens[-1] in ends:
+                return {"type": "stop", "matched": job.tokens[-1]}
+        return {"type": "length", "length": limit}
+
+    def _reply(self, job, reason):
+        request, tokens, matched = job.request, job.tokens, reason.get("matched")
+        sampling = request["sampling_params"]
+        meta = {
+            "finish_reason": reason,
+            "weight_version": self.version,
+            "prompt_tokens": len(request["input_ids"]),
+            "completion_tokens": len(tokens),
+            "cached_tokens": 0,
+        }
+        if request.get("return_logprob"):
+            meta["output_token_logprobs"] = [[log_prob(token), token, None] for token in tokens]
+            first, *rest = request["input_ids"][request.get("logprob_start_len", -1) :]
+            meta["input_token_logprobs"] = [[None, first, None], *([log_prob(t), t, None] for t in rest)]
+        trim = not sampling.get("no_stop_trim")
+        shown = tokens[:-1] if trim and isinstance(matched, int) else tokens
+        if sampling.get("skip_special_tokens", True):
+            shown = [token for token in shown if token >= len(tiny.SPECIAL)]
+        text = decode(shown).partition(matched)[0] if trim and isinstance(matched, str) else decode(shown)
+        return {"text": text, "output_ids": tokens, "meta_info": meta}
+
+
+def _error(status, message):
+    return web.json_response({"error": {"message": message}}, status=status)
+
+
+@contextlib.contextmanager
+def process(*flags):
+    """One in a process of its own. Yields its address."""
+    command = [sys.executable, "-m", "tests.scripted_engine", *flags]
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            assert select.select([server.stdout], [], [], 120)[0], "the scripted engine did not start"
+            yield server.stdout.readline().strip()
+        finally:
+            server.kill()
+
+
+async def _serve(options):
+    engine = ScriptedEngine(options.tokens_per_second, options.context, record=False)
+    engine.port = options.port
+    await engine.start()
+    print(engine.address, flush=True)
+    await asyncio.Future()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Prints its address once it listens.")
+    parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--tokens-per-second", type=float)
+    parser.add_argument("--context", type=int, default=512)
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(_serve(parser.parse_args()))
