@@ -23,6 +23,7 @@ from slimerl_megatron.layers import rms_norm
 from slimerl_megatron.rope import rotate
 
 FLEX_BLOCK = 128
+FLEX_OPTIONS = {"IS_DIVISIBLE": True}  # trees are padded to whole blocks, which the compiler cannot know
 SDPA_QUERIES = 256
 
 type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [tokens, heads, head_dim]
@@ -144,11 +145,10 @@ def _flex_kernel(
         seen = (k <= q) & (q < ends[k])
         return seen & (positions[q] - positions[k] < window) if window else seen
 
-    torch._check(len(query) % FLEX_BLOCK == 0)
-    torch._check(len(key) % FLEX_BLOCK == 0)
     mask = BlockMask((len(query), len(key)), *tables, (FLEX_BLOCK, FLEX_BLOCK), visible)  # type: ignore[call-arg,arg-type]
     heads = (x.transpose(0, 1)[None] for x in (query, key, value))
-    return flex_attention(*heads, block_mask=mask, enable_gqa=True)[0].transpose(0, 1)  # type: ignore[call-overload]
+    output = flex_attention(*heads, block_mask=mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)  # type: ignore[call-overload]
+    return output.squeeze(0).transpose(0, 1)
 
 
 def block_tables(tree: Tree, deal: Deal, window: int | None) -> list[np.ndarray]:

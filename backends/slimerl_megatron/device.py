@@ -12,6 +12,7 @@ from torch import Tensor
 
 def select(kind: str) -> torch.device:
     if kind == "cuda":
+        torch._dynamo.config.recompile_limit = 64  # each model's shapes, with and without gradients
         return torch.device("cuda", torch.cuda.current_device())
     _redirect_to_cpu()
     return torch.device("cpu")

@@ -31,6 +31,7 @@ class Learner:
                 params_dtype=settings.params_dtype,
                 use_distributed_optimizer=True,
                 optimizer_cpu_offload=on_host,
+                use_precision_aware_optimizer=on_host,  # Megatron's switch for fp32 weights on the host
                 optimizer_offload_fraction=float(on_host),
                 overlap_cpu_optimizer_d2h_h2d=on_host and options.overlap_cpu_optimizer_d2h_h2d,
                 **options.model_dump(

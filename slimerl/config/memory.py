@@ -24,7 +24,7 @@ def trainer_memory(model: Architecture, trainer: TrainerPlan, device: Device, ch
     weights, gradients = width * held * (learners + frozen), 4 * held * learners
     host = PROCESS[device]
     if trainer.optimizer_on_host:
-        host, moments = host + moments + 2 * master, 0
+        host, master, moments = host + moments + 2 * master, 0, 0
     if trainer.offload:
         host += weights + master + moments
 

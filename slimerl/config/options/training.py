@@ -112,7 +112,7 @@ class OptimizerOptions(Options):
     clip_grad: Weight = 1.0
     """Largest gradient norm; 0 does not clip."""
     optimizer_cpu_offload: bool = False
-    """Keep Adam's moments in host memory, and step there."""
+    """Keep the fp32 weights and Adam's moments in host memory, and step there."""
     overlap_cpu_optimizer_d2h_h2d: bool = False
     """Overlap that step with its copies."""
 

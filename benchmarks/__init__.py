@@ -1,0 +1,1 @@
+"""Speed and memory targets. Each module runs as `python -m benchmarks.NAME`."""

@@ -1,0 +1,200 @@
+"""One policy update, three ways. Each is made in a process of its own, with a process group of one rank."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slimerl import Sample
+
+
+class Slimerl:
+    """The product's own update and rank, without Ray between them."""
+
+    def __init__(self, model: Path, *flags: str) -> None:
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]  # as in a default install
+        from slimerl.backend import TrainerSetup
+        from slimerl.compat.args import plugin_args
+        from slimerl.config.flags import parse
+        from slimerl.config.preview import Preview
+        from slimerl_megatron.rank import Rank
+
+        self.config = parse(
+            [
+                "--hf-checkpoint",
+                str(model),
+                "--load-debug-rollout-data",
+                "-",
+                "--num-rollout",
+                "99",
+                "--actor-num-gpus-per-node",
+                "1",
+                *flags,
+            ]
+        )
+        self.plan, self.args = Preview(self.config, asynchronous=False).plan, plugin_args(self.config)
+        self.rank = Rank(
+            TrainerSetup(self.config, self.plan, self.args, model, model, {"policy": model}, frozenset(), 99)
+        )
+
+    async def run(self, method: str, role: str, step: Any, shares: Any) -> Any:
+        return getattr(self.rank, method)(role, step, shares[0])
+
+    def __call__(self, samples: list[Sample], tokens: int, share: bool = True) -> dict[str, float]:
+        from slimerl.config.memory import trainer_memory
+        from slimerl.loops.update import Update
+
+        packing = replace(self.plan.trainer.packing, max_tokens=tokens, share_prefixes=share)
+        self.rank.plan = trainer = replace(self.plan.trainer, packing=packing)
+        update = Update(
+            self.config, replace(self.plan, trainer=trainer), self.args, self, lambda _: None, 0, 0
+        )
+        _, metrics = asyncio.run(update.run(samples))
+        estimate = trainer_memory(self.plan.model, trainer, "cuda", self.config.batch.log_probs_chunk_size)
+        return {"peak": metrics["memory/gpu_peak_gib"], "estimate": estimate.peak / 2**30}
+
+
+class MegatronWithTransformerEngine:
+    """As slime uses it: flat packing, full fp32 logits, no old-policy pass, and entropy for the log."""
+
+    def __init__(self, model: Path) -> None:
+        from megatron.core import parallel_state, tensor_parallel
+        from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+        from megatron.core.models.gpt import GPTModel
+        from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+        from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+        from slimerl.config.flags import parse
+        from slimerl.config.hub import read_architecture
+        from slimerl_megatron.model import transformer_config
+
+        parallel_state.initialize_model_parallel()
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        shape, options = (
+            read_architecture(model),
+            parse(["--hf-checkpoint", "-", "--transformer-impl", "transformer_engine"]),
+        )
+        settings = transformer_config(shape, options, options.parallel, torch.bfloat16)
+        settings.perform_initialization = settings.apply_rope_fusion = settings.bias_dropout_fusion = True
+        spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=True)
+        network = GPTModel(
+            settings,
+            spec,
+            shape.vocab,
+            shape.max_positions,
+            share_embeddings_and_output_weights=True,
+            position_embedding_type="rope",
+            rotary_base=int(shape.rope_theta),
+        )
+        network.cuda().bfloat16()
+        for module in network.modules():  # the config's switch would also ask for Apex
+            if hasattr(module, "fuse_wgrad_accumulation"):
+                module.fuse_wgrad_accumulation = True
+        self.model = DistributedDataParallel(
+            settings,
+            DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True),
+            network,
+        )
+        self.optimizer = get_megatron_optimizer(
+            OptimizerConfig(lr=1e-6, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True),
+            [self.model],
+        )
+        self.group = parallel_state.get_tensor_model_parallel_group()
+
+    def __call__(self, samples: list[Sample], tokens: int) -> dict[str, float]:
+        from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
+        from megatron.core.packed_seq_params import PackedSeqParams
+
+        # cuDNN builds a plan for each new value, which is not what we want to time.
+        longest = -(-max(len(sample.tokens) for sample in samples) // 256) * 256
+        self.model.zero_grad_buffer()
+        for batch in _first_fit(samples, tokens):
+            lengths = [len(sample.tokens) for sample in batch]
+            lengths += [padding] if (padding := -sum(lengths) % 128) else []
+            ids = torch.tensor([token for sample in batch for token in sample.tokens] + [0] * padding).cuda()
+            bounds = torch.tensor([0, *lengths]).cumsum(0).int().cuda()
+            packed = PackedSeqParams(
+                "thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest
+            )
+            logits = self.model(ids[None], None, None, packed_seq_params=packed).squeeze(0).float()
+            # One gather of all responses; slicing sample by sample would be slower.
+            rows, weights, end = [], [], 0
+            for sample in batch:
+                end += len(sample.tokens)
+                rows += range(end - sample.response_length - 1, end - 1)
+                weights += [_weight(sample, samples)] * sample.response_length
+            index = torch.tensor(rows).cuda()
+            logits = logits.index_select(0, index)
+            _entropy(logits.detach())
+            log_probs = -fused_vocab_parallel_cross_entropy(
+                logits[:, None], ids[index + 1][:, None], self.group
+            )
+            del logits
+            _loss(log_probs[:, 0], torch.tensor(weights).cuda()).backward()
+        self.model.finish_grad_sync()
+        self.optimizer.step()
+        return {}
+
+
+class Transformers:
+    """SDPA on batches of similar lengths. All in bf16 and with no entropy, which only helps it."""
+
+    def __init__(self, model: Path) -> None:
+        from transformers import AutoModelForCausalLM
+
+        self.model = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.bfloat16, attn_implementation="sdpa"
+        ).cuda()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
+
+    def __call__(self, samples: list[Sample], tokens: int) -> dict[str, float]:
+        left = sorted(samples, key=lambda sample: -len(sample.tokens))
+        while left:
+            width = len(left[0].tokens)
+            batch, left = left[: tokens // width], left[tokens // width :]
+            ids = torch.tensor(
+                [sample.tokens + [0] * (width - len(sample.tokens)) for sample in batch]
+            ).cuda()
+            weights = torch.zeros(ids.shape)
+            for row, sample in zip(weights, batch, strict=True):
+                row[len(sample.tokens) - sample.response_length - 1 : len(sample.tokens) - 1] = _weight(
+                    sample, samples
+                )
+            logits = self.model(ids, use_cache=False).logits.flatten(0, 1)
+            log_probs = -torch.nn.functional.cross_entropy(
+                logits, ids.roll(-1, 1).flatten(), reduction="none"
+            )
+            _loss(log_probs, weights.flatten().cuda()).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return {}
+
+
+def _first_fit(samples: list[Sample], tokens: int) -> Iterator[list[Sample]]:
+    left = sorted(samples, key=lambda sample: -len(sample.tokens))
+    while left:
+        batch, rest, room = [], [], tokens
+        for sample in left:
+            fits = len(sample.tokens) <= room
+            (batch if fits else rest).append(sample)
+            room -= fits * len(sample.tokens)
+        yield batch
+        left = rest
+
+
+def _weight(sample: Sample, samples: list[Sample]) -> float:
+    return (2 * sample.reward - 1) / sample.response_length / len(samples)
+
+
+def _loss(log_probs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return -((log_probs - log_probs.detach()).exp() * weights).sum()
+
+
+@torch.compile(dynamic=True)
+def _entropy(logits: torch.Tensor) -> torch.Tensor:
+    return logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)

@@ -1,0 +1,75 @@
+"""The model and the batches that the speed targets are stated for."""
+
+import json
+import random
+from pathlib import Path
+
+from slimerl import Sample
+
+QWEN3_1_7B = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e6,
+    "eos_token_id": 2,
+}
+GROUPS, GROUP_SIZE = 32, 8
+LENGTHS = {"math": (256, 768), "agent": (2048, 256), "flat": (1, 1023)}  # prompt, response
+
+
+def near(mean: int, rng: random.Random) -> int:
+    return rng.randint(mean * 3 // 4, mean * 5 // 4)
+
+
+def samples(
+    workload: str, groups: int = GROUPS, seed: int = 0, lengths: tuple[int, int] | None = None
+) -> list[Sample]:
+    """Lengths are uniform within a quarter of their mean, except in `flat`. No group has equal rewards."""
+    rng, made = random.Random(seed), list[Sample]()
+    prompt_length, response_length = lengths or LENGTHS[workload]
+
+    def tokens(count: int) -> list[int]:
+        return rng.choices(
+            range(QWEN3_1_7B["vocab_size"]), k=count if workload == "flat" else near(count, rng)
+        )
+
+    for group in range(groups):
+        prompt = tokens(prompt_length)
+        for i in range(GROUP_SIZE):
+            response = tokens(response_length)
+            whole = (tokens(prompt_length) if workload == "flat" else prompt) + response
+            made.append(
+                Sample(group, len(made), tokens=whole, response_length=len(response), reward=float(i % 2))
+            )
+    return made
+
+
+def write_model(folder: Path) -> Path:
+    """Qwen3-1.7B's shape with random weights, and a tokenizer of one token a character."""
+    if not (folder / "tokenizer.json").exists():
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        from tests.tiny import tokenizer
+
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            model = AutoModelForCausalLM.from_config(
+                AutoConfig.for_model("qwen3", **QWEN3_1_7B), dtype=torch.bfloat16
+            )
+        model.save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+        del model
+        torch.cuda.empty_cache()
+    return folder
+
+
+def read_metrics(run_dir: Path, axis: str) -> list[dict[str, float]]:
+    lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if axis in line]
