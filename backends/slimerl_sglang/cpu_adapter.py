@@ -18,6 +18,7 @@ def adapt(model: Path) -> None:
     _skip_other_models(model)
     _fork_workers()
     _split_as_on_a_gpu()
+    _use_only_gloo()
     _check_weights_on_the_cpu()
 
 
@@ -43,6 +44,15 @@ def _split_as_on_a_gpu() -> None:
 
     update_config.adjust_config_with_unaligned_cpu_tp = lambda model_config, *args: model_config
     numa_utils.init_threads_binding = lambda **kwargs: None
+
+
+def _use_only_gloo() -> None:
+    """Each group of TP ranks would also set up NCCL and a CUDA all-reduce."""
+    from sglang.srt.distributed import parallel_state
+
+    make_group = parallel_state.init_model_parallel_group
+    plain = {"use_pynccl": False, "use_custom_allreduce": False}
+    parallel_state.init_model_parallel_group = lambda *args, **kwargs: make_group(*args, **kwargs | plain)
 
 
 def _check_weights_on_the_cpu() -> None:

@@ -8,6 +8,7 @@ import difflib
 import gc
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +18,8 @@ from slimerl_sglang.cpu_plugin import activate
 
 def serve(argv: list[str]) -> None:
     key = os.environ.pop(KEY_VARIABLE, None)
+    if "--dist-init-addr" not in argv:
+        _meet_in_a_file()
     gc.disable()  # imports make millions of objects that never die
     from sglang.srt.plugins import load_plugins
 
@@ -34,6 +37,14 @@ def serve(argv: list[str]) -> None:
     if key:
         add_api_key_middleware(app, api_key=key, admin_api_key=key)
     launch_server(prepare_server_args(argv))
+
+
+def _meet_in_a_file() -> None:
+    """An engine's ranks would meet at a TCP store, which listens on every interface."""
+    descriptor, path = tempfile.mkstemp()
+    os.unlink(path)  # so that no way of dying leaves it behind
+    meeting = f"file:///proc/{os.getpid()}/fd/{descriptor}"
+    os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", meeting)
 
 
 def check(argv: list[str]) -> None:

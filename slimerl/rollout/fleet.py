@@ -22,6 +22,7 @@ from slimerl.rollout.health import Health, State
 log = logging.getLogger("slimerl")
 
 PORT_ATTEMPTS = 3
+ENDING_SECONDS = 5
 
 
 class Process(Protocol):
@@ -168,7 +169,7 @@ class Fleet:
             await self._watch(engine)
             failure: str | None = engine.health.cause
             if engine.process:
-                failure = await engine.process.ending() or failure
+                failure = await _ending_soon(engine.process) or failure
                 await engine.process.stop()
             while failure:
                 where = f"{engine.name} on {engine.process.host if engine.process else engine.plan.address}"
@@ -212,3 +213,11 @@ class Fleet:
     def _announce(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
+
+
+async def _ending_soon(process: Process) -> str | None:
+    """A death shows on the wire a moment before the process is known to have ended."""
+    deadline = time.monotonic() + ENDING_SECONDS
+    while not (ending := await process.ending()) and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
+    return ending

@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -27,7 +28,8 @@ ROOT = Path(__file__).parents[2]
 GAP = "train/train_rollout_logprob_abs_diff"
 KEY = "a-key-for-the-tests"
 HOOKS = "tests.e2e.hooks"
-DEADLINE = 500
+QUIET = {"HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "PASSIVE"}  # spinning threads would starve the others
+DEADLINE = 550  # for a busy machine; pytest ends a test at 600 s
 
 
 class Command:
@@ -39,11 +41,13 @@ class Command:
             self.process = psutil.Popen(
                 list(map(str, argv)),
                 cwd=ROOT,
-                env=variables | {"HF_HUB_OFFLINE": "1"} | (env or {}),
+                env=variables | QUIET | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
                 start_new_session=True,
+                # A shell's background job would inherit an ignored Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self.seen, self.words, self.files = set(), set(), set()
 

@@ -19,7 +19,7 @@ ROLLOUTS = [oracle.rollout(seed) for seed in range(4)]
 KILLING = f"--custom-megatron-before-train-step-hook-path {HOOKS}.kill_the_last_rank_once"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def replay(tmp_path_factory):
     pattern = f"{tmp_path_factory.mktemp('dumps')}/{{rollout_id}}.pt"
     for rollout_id, samples in enumerate(ROLLOUTS):
@@ -27,7 +27,7 @@ def replay(tmp_path_factory):
     return f"--load-debug-rollout-data {pattern} --lr 1e-3 --adam-eps 1e-6 --max-tokens-per-gpu 48"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def cosine(replay, tiny_model):
     return (
         f"--hf-checkpoint {tiny_model()} {replay} --num-rollout 4 --num-steps-per-rollout 2 "
@@ -35,7 +35,7 @@ def cosine(replay, tiny_model):
     )
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def unbroken(cosine, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     flags = f"{cosine} --save-hf {folder}/export --disable-weights-backuper --rollout-num-gpus 8 --profile"
