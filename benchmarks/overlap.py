@@ -34,6 +34,7 @@ def train(script: str, folder: Path, address: str, rollouts: int, flags: str = "
     --device cpu --hf-checkpoint {folder}/model --prompt-data {folder}/prompts.jsonl --rm-type random
     --num-rollout {rollouts} --rollout-batch-size {GROUPS} --n-samples-per-prompt {SAMPLES}
     --rollout-max-response-len {TOKENS} --rollout-external-engine-addrs {address}
+    --train-env-vars {{"OMP_NUM_THREADS":"1"}}
     --update-weight-transport disk --max-logprob-gap 1e9 --custom-config-path {folder}/hook.yaml
     --custom-megatron-before-train-step-hook-path benchmarks.overlap.sleep
     --save-debug-rollout-data {run_dir}/{{rollout_id}}.pt --run-dir {run_dir}
@@ -55,7 +56,7 @@ def train(script: str, folder: Path, address: str, rollouts: int, flags: str = "
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--rollouts", type=int, default=20)
-    parser.add_argument("--seconds", type=float, default=5.0, help="of one rollout, and of one step")
+    parser.add_argument("--seconds", type=float, default=6.0, help="of one rollout, and of one step")
     parser.add_argument("--max-weight-staleness", type=int, default=1)
     options = parser.parse_args()
     bound, rate = options.max_weight_staleness, GROUPS * SAMPLES * TOKENS / options.seconds

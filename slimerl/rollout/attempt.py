@@ -59,13 +59,20 @@ class Attempt:
         recipe, start = self.recipe, self._starts[slot][0]
         if not start.finished:
             if not self.scope.aborted:
-                # On a copy, so that a function cancelled half-way leaves the drawn sample whole.
-                self._results[slot] = await generate_trajectory(start.copy(), recipe, self.scope, slot)
+                self._results[slot] = await self._generate(start, slot)
             recipe.setting.dispatcher.leave(ticket)
             if not ticket.size:
                 self.generated.set()
         if not recipe.score_by_group and not self.scope.aborted:
             await recipe.score([piece for piece in self._results[slot] if piece.finished])
+
+    async def _generate(self, start: Sample, slot: int) -> Group:
+        # On a copy, so that a function cancelled half-way leaves the drawn sample whole.
+        pieces = await generate_trajectory(start.copy(), self.recipe, self.scope, slot)
+        custom = start.generate_function_path or self.recipe.generate_path
+        if custom and self.scope.aborted and any(piece.finished for piece in pieces):
+            return [start]  # the plug-in may have taken a reply that was cut off for a whole one
+        return pieces
 
 
 async def generate_trajectory(sample: Sample, recipe: Recipe, scope: Scope, slot: int = 0) -> Group:

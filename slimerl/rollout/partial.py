@@ -33,6 +33,8 @@ def resumable(starts: list[Group], results: list[Group]) -> Group:
             origin = start[0].origin or {"slot": slot, "sample": _as_drawn(start[0]).to_dict()}
             for piece in pieces:
                 piece.origin = origin
+                if not whole:
+                    piece.reward = None  # of half a response
             group += pieces
         else:  # nothing to go on from, or cut off among its pieces
             group += start

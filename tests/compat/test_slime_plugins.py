@@ -105,6 +105,15 @@ async def test_a_generate_function_and_a_reward_in_a_worker_run_unchanged(stack,
 
 
 @in_a_loop
+async def test_each_run_has_one_generate_state(stack):
+    state = slime("rollout.sglang_rollout.GenerateState")
+    for limit in (3, 4):
+        async with stack(f"--rollout-max-response-len {limit}") as run:
+            assert state(run.inputs.args) is state(run.inputs.args)
+            assert state(run.inputs.args).sampling_params["max_new_tokens"] == limit
+
+
+@in_a_loop
 async def test_post_is_aborted_with_its_group(stack, plugin):
     async def reward(sample):
         await until(lambda: len(run.engine.held) == 2)

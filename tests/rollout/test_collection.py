@@ -183,6 +183,22 @@ async def test_a_tool_call_that_is_cut_off_is_seen_whole_later(stack):
         assert sample.loss_mask == [1] * 6 + [0] * 2 + [1] * 6 + [0]
 
 
+@pytest.mark.parametrize(("status", "limit"), [("completed", 8), ("aborted", 3)])
+@in_a_loop
+async def test_half_a_reply_is_never_trained_or_scored_as_a_whole_one(stack, status, limit):
+    async def generate(args, sample, sampling):
+        await Episode(sample, sampling).generate()
+        if sample.status is Sample.Status.ABORTED:
+            sample.status, sample.reward = Sample.Status(status), -1.0
+        return sample
+
+    async with stack(f"{PARTIAL} {GENERATE}", generate=generate) as run:
+        await cut_off_row_1(run)
+        rollout, limits = await continued(run)
+    assert limits == [limit] * 2
+    assert [(sample.response_length, sample.reward) for sample in rollout.samples] == [(8, 1)] * 2
+
+
 @pytest.mark.parametrize(("bound", "rollout_id", "limit"), [(0, 1, 8), (1, 1, 3), (1, 2, 8), (2, 2, 3)])
 @in_a_loop
 async def test_a_partial_rollout_past_the_staleness_bound_starts_again(stack, bound, rollout_id, limit):

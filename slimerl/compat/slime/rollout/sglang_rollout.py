@@ -19,7 +19,16 @@ from ..utils.async_utils import run
 from ..utils.misc import SingletonMeta
 
 
-class GenerateState(metaclass=SingletonMeta):
+class _OneForEachRun(SingletonMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls in cls._instances and cls._instances[cls]._run is not running_manager():
+            del cls._instances[cls]
+        state = super().__call__(*args, **kwargs)
+        state._run = running_manager()
+        return state
+
+
+class GenerateState(metaclass=_OneForEachRun):
     def __init__(self, args: Any) -> None:
         self.args, self.tokenizer, self.processor = args, load_tokenizer(args.hf_checkpoint), None
         self.sampling_params = episode.sampling_params(args)
