@@ -106,7 +106,7 @@ class MegatronWithTransformerEngine:
         self.group = parallel_state.get_tensor_model_parallel_group()
 
     def __call__(self, samples: list[Sample], tokens: int) -> dict[str, float]:
-        from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
+        from megatron.core.ops.loss.fused_cross_entropy import fused_vocab_parallel_cross_entropy
         from megatron.core.packed_seq_params import PackedSeqParams
 
         # cuDNN builds a plan for each new value, which is not what we want to time.
@@ -117,9 +117,7 @@ class MegatronWithTransformerEngine:
             lengths += [padding] if (padding := -sum(lengths) % 128) else []
             ids = torch.tensor([token for sample in batch for token in sample.tokens] + [0] * padding).cuda()
             bounds = torch.tensor([0, *lengths]).cumsum(0).int().cuda()
-            packed = PackedSeqParams(
-                "thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest
-            )
+            packed = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
             logits = self.model(ids[None], None, None, packed_seq_params=packed).squeeze(0).float()
             # One gather of all responses; slicing sample by sample would be slower.
             rows, weights, end = [], [], 0

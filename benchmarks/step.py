@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
+from benchmarks.workloads import MODEL
 from slimerl import Episode, Sample
 from slimerl.rollout.manager import MANAGER
 
-MODEL = Path(tempfile.gettempdir()) / "slimerl-qwen3-1.7b-shape"
 WARM_STEPS = 1
 FLAGS = (
     f"--colocate --actor-num-gpus-per-node 1 --rollout-batch-size {workloads.GROUPS} "
@@ -73,10 +73,7 @@ def main(flags: list[str]) -> None:
             text = "".join(rng.choices(string.ascii_letters, k=workloads.near(prompt, rng)))
             responses = [workloads.near(response, rng) for _ in range(workloads.GROUP_SIZE)]
             print(json.dumps({"input": text, "lengths": {"responses": responses}}), file=file)
-    build = "from benchmarks.step import *; workloads.write_model(MODEL); import torch; print(torch.cuda.get_device_name())"
-    subprocess.run(
-        [sys.executable, "-c", build], check=True
-    )  # apart, so that this process holds no GPU memory
+    print(workloads.in_own_process(workloads.write_model, MODEL))
     paths = ["--hf-checkpoint", MODEL, "--prompt-data", folder / "prompts.jsonl", "--run-dir", folder]
     subprocess.run([sys.executable, "train.py", *map(str, paths), *FLAGS.split(), *flags], check=True)
 
@@ -87,6 +84,7 @@ def main(flags: list[str]) -> None:
     seconds = {
         name[5:-5]: statistics.median(step[name] for step in steps) for name in phases if name in steps[1]
     }
+    workloads.keep("step", seconds)
     print("median seconds:", {name: round(value, 3) for name, value in seconds.items()})
     rest = 1 - (seconds["rollout"] + seconds["train"]) / seconds["step"]
     gap = max(
@@ -94,7 +92,8 @@ def main(flags: list[str]) -> None:
     )
     print("\n| measure | target | measured |\n|---|---|---|")
     if bare_times := [line["eval/bare_time"] for line in workloads.read_metrics(folder, "eval/step")]:
-        print(f"| generation, against the bare server | 97% | {statistics.median(bare_times) / seconds['rollout']:.1%} |")
+        ratio = statistics.median(bare_times) / seconds["rollout"]
+        print(f"| generation, against the bare server | 97% | {ratio:.1%} |")
     print(f"| weight sync | 0.1 s | {seconds['update_weights']:.3f} s |")
     print(f"| neither generation nor training | under 5% | {rest:.1%} |")
     print(f"| largest log-prob gap | under 0.05 | {gap:.3f} |")

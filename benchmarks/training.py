@@ -3,21 +3,17 @@
 The baseline `te` needs slimerl[te]. Each contender runs alone, at the micro-batch size that suits it best.
 """
 
-import multiprocessing
 import sys
-import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import contenders, workloads
+from benchmarks.workloads import MODEL, in_own_process
 from slimerl.config.hub import read_architecture
 
-MODEL = Path(tempfile.gettempdir()) / "slimerl-qwen3-1.7b-shape"
 CONTENDERS = {
     "ours": contenders.Slimerl,
     "te": contenders.MegatronWithTransformerEngine,
@@ -75,7 +71,7 @@ def measure(name: str) -> Results:
         for workload in ("math", "agent"):
             results[f"{workload} unshared"] = timed(update, workloads.samples(workload), best, share=False)
         results["compilations"] = torch._dynamo.utils.counters["stats"]["unique_graphs"] - compiled
-        results["kernels"] = kernel_seconds(update, best)
+        workloads.keep("kernels", kernel_seconds(update, best))
     return results
 
 
@@ -99,15 +95,13 @@ def kernel_seconds(update: Any, tokens: int) -> dict[str, float]:
 def report(results: dict[str, Results]) -> None:
     flat = workloads.samples("flat")
     flops = 3 * len(flat) * read_architecture(MODEL).forward_flops(1023, 1023 * 512, 1023)
-    print(
-        f"\n{torch.cuda.get_device_name()}\n\n| | micro-batch | math | agent | flat | peak at 8,192 |\n|---|---|---|---|---|---|"
-    )
+    print(f"\n{torch.cuda.get_device_name()}\n")
+    print("| | micro-batch | math | agent | flat | peak at 8,192 |\n|---|---|---|---|---|---|")
     for name in (name for name in CONTENDERS if name in results):
         each = results[name]
         seconds = " | ".join(f"{each[workload]['seconds']:.2f} s" for workload in workloads.LENGTHS)
-        print(
-            f"| {name} | {each['size']} | {seconds}, {flops / each['flat']['seconds'] / 1e12:.0f} TFLOP/s | {each['peak at 8192']:.1f} GiB |"
-        )
+        speed = f"{flops / each['flat']['seconds'] / 1e12:.0f} TFLOP/s"
+        print(f"| {name} | {each['size']} | {seconds}, {speed} | {each['peak at 8192']:.1f} GiB |")
     rows, ours, peer = [], results.get("ours"), results.get("te")
     if ours and peer:
         for workload, target in (("math", 1.35), ("agent", 4.5)):
@@ -155,13 +149,8 @@ def report(results: dict[str, Results]) -> None:
     )
 
 
-def in_own_process(function: Any, *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
 if __name__ == "__main__":
-    in_own_process(workloads.write_model, MODEL)
+    print(in_own_process(workloads.write_model, MODEL))
     measured = {}
     for contender in sys.argv[1:] or [*CONTENDERS, "long"]:
         measured[contender] = in_own_process(measure, contender)

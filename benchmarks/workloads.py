@@ -1,8 +1,12 @@
 """The model and the batches that the speed targets are stated for."""
 
 import json
+import multiprocessing
 import random
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from slimerl import Sample
 
@@ -19,6 +23,8 @@ QWEN3_1_7B = {
     "rope_theta": 1e6,
     "eos_token_id": 2,
 }
+MODEL = Path(tempfile.gettempdir()) / "slimerl-qwen3-1.7b-shape"
+RESULTS = Path("runs/benchmarks")
 GROUPS, GROUP_SIZE = 32, 8
 LENGTHS = {"math": (256, 768), "agent": (2048, 256), "flat": (1, 1023)}  # prompt, response
 
@@ -50,24 +56,32 @@ def samples(
     return made
 
 
-def write_model(folder: Path) -> Path:
-    """Qwen3-1.7B's shape with random weights, and a tokenizer of one token a character."""
+def write_model(folder: Path) -> str:
+    """Qwen3-1.7B's shape with random weights and a tokenizer of characters. Returns the card's name."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from tests.tiny import tokenizer
+
     if not (folder / "tokenizer.json").exists():
-        import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
-
-        from tests.tiny import tokenizer
-
         torch.manual_seed(0)
         with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(
-                AutoConfig.for_model("qwen3", **QWEN3_1_7B), dtype=torch.bfloat16
-            )
-        model.save_pretrained(folder)
+            config = AutoConfig.for_model("qwen3", **QWEN3_1_7B)
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         tokenizer().save_pretrained(folder)
-        del model
-        torch.cuda.empty_cache()
-    return folder
+    return torch.cuda.get_device_name()
+
+
+def in_own_process(function: Any, *args: Any) -> Any:
+    """So that this process holds no GPU memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def keep(name: str, seconds: dict[str, float]) -> None:
+    """For benchmarks.picture."""
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps(seconds))
 
 
 def read_metrics(run_dir: Path, axis: str) -> list[dict[str, float]]:

@@ -1,1 +1,8 @@
 """The trainer, on Megatron-Core."""
+
+import os
+import sys
+
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "" and "ray" in sys.modules:
+    # A rank on a CPU. Megatron would take Transformer Engine's optimizer whenever that imports.
+    sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]

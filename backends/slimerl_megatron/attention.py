@@ -23,7 +23,8 @@ from slimerl_megatron.layers import rms_norm
 from slimerl_megatron.rope import rotate
 
 FLEX_BLOCK = 128
-FLEX_OPTIONS = {"IS_DIVISIBLE": True}  # trees are padded to whole blocks, which the compiler cannot know
+# Trees are padded to whole blocks, which the compiler cannot know. Saying so makes attention a third faster.
+FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}
 SDPA_QUERIES = 256
 
 type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [tokens, heads, head_dim]
@@ -85,8 +86,6 @@ def _split_heads(
 
 
 def attention_over(tree: Tree, deal: Deal, window: int | None, device: torch.device) -> Attend:
-    if window and tree.positions.max() < window and device.type == "cpu":
-        window = None
     return (_flex if device.type == "cuda" else _sdpa)(tree, deal, window, device)
 
 
@@ -105,11 +104,8 @@ def _sdpa(tree: Tree, deal: Deal, window: int | None, device: torch.device) -> A
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         outputs = []
         for part, (keys, visible) in zip(query.split(SDPA_QUERIES), pieces, strict=True):
-            heads = (
-                x.transpose(0, 1)[None]
-                for x in (part, key.index_select(0, keys), value.index_select(0, keys))
-            )
-            outputs.append(scaled_dot_product_attention(*heads, visible, enable_gqa=True)[0].transpose(0, 1))  # type: ignore[call-overload]
+            q, k, v = map(_heads_first, (part, key.index_select(0, keys), value.index_select(0, keys)))
+            outputs.append(_tokens_first(scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)))
         return torch.cat(outputs)
 
     return attend
@@ -146,13 +142,21 @@ def _flex_kernel(
         return seen & (positions[q] - positions[k] < window) if window else seen
 
     mask = BlockMask((len(query), len(key)), *tables, (FLEX_BLOCK, FLEX_BLOCK), visible)  # type: ignore[call-arg,arg-type]
-    heads = (x.transpose(0, 1)[None] for x in (query, key, value))
-    output = flex_attention(*heads, block_mask=mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)  # type: ignore[call-overload]
-    return output.squeeze(0).transpose(0, 1)
+    q, k, v = _heads_first(query), _heads_first(key), _heads_first(value)
+    output: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)
+    return _tokens_first(output)
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
+
+
+def _tokens_first(x: Tensor) -> Tensor:
+    return x.squeeze(0).transpose(0, 1)
 
 
 def block_tables(tree: Tree, deal: Deal, window: int | None) -> list[np.ndarray]:
-    """BlockMask's eight tables: counts and indices of partly and fully visible blocks, by query and by key."""
+    """BlockMask's tables: counts and indices of partly and fully visible blocks, by query and by key."""
     ends, positions = tree.ends.reshape(-1, FLEX_BLOCK), tree.positions.reshape(-1, FLEX_BLOCK)
     keys = np.arange(len(ends))
     queries = keys[deal.rank :: deal.ranks, None]

@@ -1,7 +1,5 @@
 """Parks the trainer's GPU memory on the host, through torch_memory_saver."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ TAGS = {"weights": ("weights",), "optimizer": ("optimizer", "gradients")}
 
 
 class Offloader:
-    def __init__(self, tensors: dict[str, Iterable[Tensor]], keep_host_buffers: bool) -> None:
+    def __init__(self, tensors: dict[str, list[Tensor]], keep_host_buffers: bool) -> None:
         from torch_memory_saver import torch_memory_saver  # needs its library preloaded
 
         self.saver = torch_memory_saver

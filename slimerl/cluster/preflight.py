@@ -29,7 +29,7 @@ def examine(device: str, index: int) -> Findings:
     if device == "cuda":
         torch.cuda.set_device(index)
         name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-    versions = {package: importlib.metadata.version(package) for package in PACKAGES}
+    versions = {package: _version(package) for package in PACKAGES}
     return Findings(versions, name, capability, shutil.disk_usage("/dev/shm").free)
 
 
@@ -58,6 +58,11 @@ def judge(findings: dict[str, Findings], attention_backend: str | None) -> tuple
                 f"/dev/shm has only {found.shared_memory >> 20} MiB free; in Docker, raise --shm-size"
             )
     return errors, list(dict.fromkeys(warnings))
+
+
+def _version(package: str) -> str:
+    """A job with no engine needs no SGLang."""
+    return next((found.version for found in importlib.metadata.distributions(name=package)), "not installed")
 
 
 def free_disk(folder: Path) -> int:

@@ -4,6 +4,7 @@ import logging
 import os
 from argparse import Namespace
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ class Inputs:
 
 
 def read_inputs(config: Config, plan: Plan) -> Inputs:
+    if config.model.transformer_impl == "transformer_engine" and not find_spec("transformer_engine"):
+        raise UsageError("--transformer-impl transformer_engine needs the extra slimerl[te]")
     check_plugins(config)
     _check_outputs(config)
     folder = local_folder(config.model.hf_checkpoint)

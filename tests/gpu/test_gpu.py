@@ -1,4 +1,4 @@
-"""The GPU paths, through train.py on one card. Each job is small, so that pytest-xdist can run them together."""
+"""The GPU paths, through train.py on one card. The jobs are small, so pytest-xdist can run them together."""
 
 import importlib.util
 import json
@@ -60,8 +60,9 @@ def replay(folder, family, flags, rollouts=2):
         save_dump(f"{folder}/{{rollout_id}}.pt", i, samples)
     metrics = run(
         folder,
-        f"--hf-checkpoint {checkpoint} --load-debug-rollout-data {folder}/{{rollout_id}}.pt --num-rollout {rollouts} "
-        f"--actor-num-gpus-per-node 1 --lr 1e-3 --adam-eps 1e-6 --lr-decay-style constant --max-tokens-per-gpu 1024 {flags}",
+        f"--hf-checkpoint {checkpoint} --load-debug-rollout-data {folder}/{{rollout_id}}.pt "
+        f"--num-rollout {rollouts} --actor-num-gpus-per-node 1 --max-tokens-per-gpu 1024 "
+        f"--lr 1e-3 --adam-eps 1e-6 --lr-decay-style constant {flags}",
     )
     return metrics, oracle.grpo(checkpoint, batches)[1]
 
@@ -138,8 +139,9 @@ def test_a_random_model_learns_to_copy(tmp_path, family, script, flags):
     metrics = run(
         tmp_path,
         f"--hf-checkpoint {model(tmp_path, family)} --prompt-data {tmp_path}/prompts.jsonl --label-key label "
-        f"--custom-rm-path {__file__}:copied --rollout-batch-size 4 --n-samples-per-prompt 16 --num-rollout 60 "
-        "--rollout-max-response-len 8 --lr 1e-3 --actor-num-gpus-per-node 1 --update-weight-buffer-size 1000000 "
+        f"--custom-rm-path {__file__}:copied --rollout-batch-size 4 --n-samples-per-prompt 16 "
+        "--num-rollout 60 --rollout-max-response-len 8 --lr 1e-3 "
+        "--actor-num-gpus-per-node 1 --update-weight-buffer-size 1000000 "
         f"--save {tmp_path}/saved --async-save --save-interval 25 {ENGINE} {flags}",
         script,
     )

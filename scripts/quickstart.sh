@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Sets up .venv if need be, and teaches SmolLM2-135M-Instruct to name the larger of two numbers.
+# Further flags go to train.py, and win over these.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+"$root/scripts/setup.sh"
+
+data=$root/runs/quickstart-data
+"$root/.venv/bin/python" "$root/examples/quickstart/task.py" "$data"
+exec "$root/.venv/bin/python" "$root/train.py" \
+  --hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct \
+  --prompt-data "$data/train.jsonl" --label-key label --apply-chat-template \
+  --custom-rm-path "$root/examples/quickstart/task.py:reward" \
+  --rollout-batch-size 4 --n-samples-per-prompt 8 --rollout-max-response-len 6 \
+  --num-rollout 48 --lr 1e-5 \
+  --eval-prompt-data heldout "$data/heldout.jsonl" --eval-interval 8 --eval-temperature 0 \
+  "$@"

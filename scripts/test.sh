@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Sets up .venv if need be, and runs the tests. Arguments go to pytest: -m "not e2e" runs the quick ones.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts/setup.sh
+exec .venv/bin/python -m pytest "$@"
