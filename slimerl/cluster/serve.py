@@ -16,7 +16,7 @@ from slimerl.config.hardware import this_node
 from slimerl.config.hub import local_folder, read_architecture
 from slimerl.config.plan import Device
 from slimerl.config.preview import check_server_flags
-from slimerl.config.server_flags import as_argv, server_environment, server_flags
+from slimerl.config.server_flags import Flags, as_argv, server_environment, server_flags
 from slimerl.errors import SlimerlError, UsageError
 
 
@@ -38,7 +38,8 @@ def serve(checkpoint: str, host: str, port: int, device: Device | None, tensor: 
     node, folder = this_node(), local_folder(checkpoint)
     device = device or ("cuda" if node.gpus else "cpu")
     user = {name.removeprefix("sglang-"): values for name, values in given.items()}
-    ours = {"model-path": (str(folder),), "host": (host,), "port": (str(port),), "tp-size": (str(tensor),)}
+    values = {"model-path": folder, "host": host, "port": port, "tp-size": tensor}
+    ours: Flags = {name: (str(value),) for name, value in values.items()}
     flags = server_flags(user, device, longest_context(read_architecture(folder)), ours)
     check_server_flags(user)
     variables = server_environment(device, max(node.cpus // tensor, 1)).variables

@@ -47,11 +47,13 @@ def launch(preview: Preview) -> Path:
         console.configure(run_dir / "logs" / "driver.log")
         log.info(describe(plan))
         _warn_of_a_full_disk(config, plan)
-        settings = config.flat() | resolved_options(config, plan) | {"num_rollout": inputs.num_rollout}
+        settings = config.flat() | resolved_options(config, plan)
+        settings["num_rollout"] = inputs.num_rollout
         settings |= {
             f"sglang_{name.replace('-', '_')}": " ".join(v) or True for name, v in config.server_flags.items()
         }
-        settings["train_env_vars"] = dict.fromkeys(settings["train_env_vars"], "**********")  # may hold keys
+        masked = dict.fromkeys(config.cluster.train_env_vars, "**********")  # they may hold keys
+        settings |= {"train_env_vars": masked}
         tracker = stack.enter_context(
             contextlib.closing(Tracker(config.tracking, run_dir, start.run_id, settings))
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -12,12 +13,18 @@ from pathlib import Path
 import pytest
 
 from slimerl.cluster import warden
-from tests.e2e.harness import Command, assert_in_step, free_port, grpo, trained
+from tests.e2e.harness import QUIET, Command, assert_in_step, free_port, grpo, trained
 
 pytestmark = pytest.mark.e2e
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
+
+
+@pytest.fixture(autouse=True)
+def ray_token(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 
 @contextlib.contextmanager
@@ -27,7 +34,8 @@ def ray_node(log, flags, enter=(), env=None):
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would ask cloud metadata addresses
     command = [*enter, *RAY, "start", "--block", "--disable-usage-stats", "--object-store-memory=200000000"]
     command += shlex.split(flags) + [f"--temp-dir={home}"] * ("--head" in flags)
-    variables = {"HOME": str(home), "PYTHONUNBUFFERED": "1", "RAY_enable_worker_prestart": "0"}
+    variables = {"HOME": str(home), "PYTHONUNBUFFERED": "1", "RAY_worker_niceness": "0"}
+    variables |= QUIET | {"RAY_enable_worker_prestart": "0"}
     with log.open("w") as output:
         node = warden.start(
             command, str(home), env=os.environ | variables | (env or {}), stdout=output, stderr=output
