@@ -12,7 +12,7 @@ exec "$PYTHON" -m slimerl train \
     --hf-checkpoint "$MODEL" \
     --prompt-data "$OUT/data/train.jsonl" --label-key label --apply-chat-template --rollout-shuffle \
     --eval-prompt-data gsm8k "$OUT/data/test.jsonl" --eval-interval 20 --eval-temperature 0 \
-    --rm-type math \
+    --rm-type boxed_math \
     --num-rollout 200 --rollout-batch-size 32 --n-samples-per-prompt 8 \
     --rollout-max-response-len 512 --rollout-max-context-len 1024 \
     --lr 1e-6 --lr-decay-style constant --eps-clip-high 0.28 \

@@ -159,9 +159,13 @@ class Sample:
         """A copy that shares nothing writable."""
         twin = copy.copy(self)
         for name, value in vars(self).items():
-            if name in _FLAT_LISTS and isinstance(value, list):
-                setattr(twin, name, list(value))
-            elif not isinstance(value, str | int | float | Status | None):
+            if isinstance(value, _IMMUTABLE):
+                continue
+            if type(value) in (SpecInfo, PrefixCacheInfo):  # deepcopy is slow, and these are in every sample
+                setattr(twin, name, copy.copy(value))
+            elif isinstance(value, list | dict) and (name in _FLAT_LISTS or not value):
+                setattr(twin, name, value.copy())
+            else:
                 setattr(twin, name, copy.deepcopy(value))
         return twin
 
@@ -182,6 +186,7 @@ class Sample:
         return sample
 
 
+_IMMUTABLE = (str, int, float, Status, type(None))
 _FLAT_LISTS = {"tokens", "loss_mask", "rollout_log_probs", "token_versions", "weight_versions"}
 
 type Group = list[Sample]

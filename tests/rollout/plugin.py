@@ -82,6 +82,12 @@ async def watched_calculator(args, sample, sampling_params):
     return sample
 
 
+def import_slime(args):
+    from slime.backends.megatron_utils import cp_utils
+
+    (Path(args.run_dir) / "found").write_text(cp_utils.__name__)
+
+
 def write_trained_tokens(args, rollout_id, data):
     pairs = zip(data["tokens"], data["loss_masks"], strict=True)
     trained = [tokens[-len(mask) :][mask.bool()].tolist() for tokens, mask in pairs]

@@ -84,6 +84,7 @@ def test_the_calculator_trains_exactly_what_a_real_engine_sampled(tmp_path):
         f"--prompt-data {tmp_path}/rows.jsonl --eval-prompt-data few {tmp_path}/rows.jsonl --num-rollout 2 "
         f"--n-samples-per-prompt 4 --rollout-temperature 0.9 {dumping(tmp_path)} "
         "--custom-generate-function-path tests.rollout.plugin.watched_calculator "
+        "--custom-megatron-init-path tests.rollout.plugin.import_slime "
         "--rollout-data-postprocess-path tests.rollout.plugin.write_trained_tokens"
     )
     model = tool_user(tmp_path / "model")
@@ -91,6 +92,7 @@ def test_the_calculator_trains_exactly_what_a_real_engine_sampled(tmp_path):
     with Command([CALCULATOR / "run.sh", *flags.split()], tmp_path, env) as run:
         run.finish()
 
+    assert (tmp_path / "found").exists()  # slime's names resolve in a rank too
     assert len(run.series(GAP)) == 2
     assert max(run.series(GAP)) < 1e-3
     assert min(run.series("rollout/prefix_cache_hit_rate")) > 0.5
