@@ -10,6 +10,9 @@ type Device = Literal["cpu", "cuda"]
 type Transport = Literal["ipc", "broadcast", "disk"]
 type Source = Literal["engines", "replay", "supervised", "plugin"]
 
+# Threads that spin while they wait make a job many times slower once anything else wants a core.
+ON_A_CPU = {"TORCH_COMPILE_DISABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+
 
 @dataclass(frozen=True)
 class Slot:

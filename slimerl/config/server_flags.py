@@ -1,7 +1,7 @@
 """The SGLang flags that we set, and those that a user may not."""
 
 from slimerl.config.memory import CPU_CACHE_TOKENS
-from slimerl.config.plan import Device, Environment, dtype_on
+from slimerl.config.plan import ON_A_CPU, Device, Environment, dtype_on
 from slimerl.errors import UsageError
 
 type Flags = dict[str, tuple[str, ...]]
@@ -46,9 +46,7 @@ def server_flags(user: Flags, device: Device, context: int, ours: Flags) -> Flag
 def server_environment(device: Device, threads: int) -> Environment:
     if device == "cuda":
         return Environment({})
-    return Environment(
-        {"SLIMERL_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1", "OMP_NUM_THREADS": str(threads)}
-    )
+    return Environment(ON_A_CPU | {"SLIMERL_CPU_ENGINE": "1", "OMP_NUM_THREADS": str(threads)})
 
 
 def as_argv(flags: Flags) -> list[str]:

@@ -8,7 +8,7 @@ from slimerl.config.memory import trainer_memory
 from slimerl.config.mode import Mode
 from slimerl.config.options import Config, flag
 from slimerl.config.options.training import BatchOptions, ParallelOptions
-from slimerl.config.plan import Environment, Memory, Packing, TrainerPlan
+from slimerl.config.plan import ON_A_CPU, Environment, Memory, Packing, TrainerPlan
 from slimerl.errors import UsageError
 
 DEFAULT_GAP = {"cpu": 0.005, "cuda": 0.2}
@@ -50,7 +50,7 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
         mode.notes.unused("no host copy is kept without offloading", "disable_weights_backuper")
     variables = {"OMP_NUM_THREADS": str(mode.threads(len(slots)))}
     if mode.device == "cpu":
-        variables["TORCH_COMPILE_DISABLE"] = "1"
+        variables |= ON_A_CPU
     environment = Environment(variables | config.cluster.train_env_vars, memory_saver=offload)
     return replace(trainer, offload=offload, environment=environment)
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from slimerl.data.dumps import save_dump
@@ -34,6 +35,14 @@ HAS_TE = importlib.util.find_spec("transformer_engine") is not None
 async def copied(args, sample):
     """The share of the reply that repeats the prompt's digit."""
     return sample.response.count(sample.label) / args.rollout_max_response_len
+
+
+def kill_the_engine_once(args, groups):
+    if groups[0][0].group_index == 8:
+        for process in psutil.process_iter(["cmdline"]):
+            command = process.info["cmdline"] or []
+            if command[1:3] == ["-m", "slimerl_sglang.server"] and args.hf_checkpoint in command:
+                process.kill()
 
 
 def model(folder, family):
@@ -149,3 +158,16 @@ def test_a_random_model_learns_to_copy(tmp_path, family, script, flags):
     print(f"reward {rewards[0]:.3f} to {rewards[-1]:.3f}; largest gap {max(metrics(GAP)):.4f}")
     assert rewards[0] < 0.1 and rewards[-1] > 0.6
     assert max(metrics(GAP)) < 0.05
+
+
+def test_an_offloaded_engine_is_restarted_beside_the_trainer(tmp_path):
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"input": "1111"}))
+    metrics = run(
+        tmp_path,
+        f"--hf-checkpoint {model(tmp_path, 'qwen3')} --prompt-data {tmp_path}/prompts.jsonl --rm-type random "
+        "--rollout-batch-size 4 --n-samples-per-prompt 4 --num-rollout 5 --rollout-max-response-len 8 "
+        "--lr 1e-2 --actor-num-gpus-per-node 1 --colocate --offload "
+        f"--rollout-sample-filter-path {__file__}:kill_the_engine_once {ENGINE}",
+    )
+    assert metrics("faults/engine_restarts")[-1] == 1
+    assert len(metrics(GAP)) == 5 and max(metrics(GAP)) < 0.05

@@ -62,7 +62,7 @@ class Link:
             [],
             backend,
             dist.PrefixStore(name, store),
-            group_name=name,
+            group_name=distributed_c10d.GroupName(name),
             timeout=self.timeout,
         )
         distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(receivers + 1)}
