@@ -7,6 +7,7 @@ step 50, or if its open files do not stay level.
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -25,7 +26,7 @@ MOST_MORE_FILES = 8  # idle HTTP connections come and go
 FLAGS = """
 --device cpu --colocate --apply-chat-template --rm-type random --rollout-batch-size 1 --n-samples-per-prompt 4
 --rollout-max-response-len 2 --lr 1e-4 --save-interval 10 --async-save --keep-last-checkpoints 2
---custom-rollout-log-function-path benchmarks.soak.take_reading
+--train-env-vars {"OMP_NUM_THREADS":"1"} --custom-rollout-log-function-path benchmarks.soak.take_reading
 """
 
 
@@ -58,7 +59,10 @@ def run(folder: Path, steps: int, flags: list[str]) -> None:
     command = [sys.executable, "-m", "slimerl", "train", *FLAGS.split(), f"--num-rollout={steps}"]
     command += [f"--hf-checkpoint={tiny.model(folder / 'model')}", f"--prompt-data={folder}/prompts.jsonl"]
     command += [f"--run-dir={folder}", f"--save={folder}/save", *flags]
-    subprocess.run(command, stdout=subprocess.DEVNULL, cwd=Path(__file__).parents[1], check=True)
+    variables = os.environ | {"OMP_WAIT_POLICY": "PASSIVE"}  # spinning threads only slow so small a model
+    subprocess.run(
+        command, stdout=subprocess.DEVNULL, cwd=Path(__file__).parents[1], env=variables, check=True
+    )
 
 
 def report(folder: Path) -> bool:

@@ -78,8 +78,8 @@ def test_two_rollouts_at_tp_2_and_two_at_pp_2_equal_four(tmp_path, cosine, unbro
     assert "starts afresh" in trained(tmp_path, f"{flags} {TP} --num-rollout 2").output
     run = trained(tmp_path, f"{flags} {PP} --save-hf {tmp_path}/export")
     assert run.series("train/step") == list(range(8))
-    assert run.series("train/lr") == unbroken.series("train/lr")
-    assert len(set(run.series("train/lr"))) > 5
+    assert run.series("train/lr-pg_0") == unbroken.series("train/lr-pg_0")
+    assert len(set(run.series("train/lr-pg_0"))) > 5
     assert run.series("train/grad_norm") == pytest.approx(unbroken.series("train/grad_norm"), rel=1e-4)
     assert oracle.weight_error(oracle.load(unbroken.folder / "export"), tmp_path / "export") < 1e-4
     assert sorted(path.name for path in save.glob("iter_*")) == ["iter_0000002", "iter_0000003"]
