@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -58,15 +59,17 @@ def main(scratch: str, command: list[str]) -> int:
                 status = os.waitstatus_to_exitcode(reaped[1])
                 break
         if time.monotonic() - looked > 2 and set(SHARED_MEMORY.iterdir()) - older - mapped:
-            mapped, looked = mapped | _mapped_files(), time.monotonic()
-    mapped |= _mapped_files()
+            mapped, looked = mapped | _mapped_by(_descendants()), time.monotonic()
+    mapped |= _mapped_by(_descendants())
     for _ in range(4):  # one may fork while it is being killed
-        descendants = psutil.Process().children(recursive=True)
+        descendants = _descendants()
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(descendants, timeout=5)
-    for path in mapped - older:
+    # A file that a living process still maps is not ours. An engine maps its trainer's CUDA IPC files, and
+    # without them the next engine could not take the weights.
+    for path in mapped - older - _mapped_by(psutil.process_iter() if mapped - older else ()):
         path.unlink(missing_ok=True)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -75,9 +78,13 @@ def main(scratch: str, command: list[str]) -> int:
     return 128 - status if status < 0 else status  # a signal, as a shell reports it
 
 
-def _mapped_files() -> set[Path]:
+def _descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def _mapped_by(processes: Iterable[psutil.Process]) -> set[Path]:
     found: set[Path] = set()
-    for process in psutil.Process().children(recursive=True):
+    for process in processes:
         with contextlib.suppress(OSError):
             maps = Path(f"/proc/{process.pid}/maps").read_text()
             found.update(map(Path, re.findall(rf"{SHARED_MEMORY}/\S+$", maps, re.MULTILINE)))
