@@ -34,8 +34,9 @@ async def check_model(client: EngineClient, info: dict[str, Any], model: Archite
     served = await client.call("/model_info")
     if (family := served.get("model_type")) not in (None, model.family):
         raise UsageError(f"{client.url} serves a {family} model, but --hf-checkpoint is {model.family}")
-    folder = Path(served.get("model_path", ""))
-    if folder.is_absolute() and (folder / "config.json").exists():
+    # After an update from disk, model_path names that version's folder, which may be gone.
+    folders = (Path(served.get(key) or "") for key in ("model_path", "tokenizer_path"))
+    if folder := next((f for f in folders if f.is_absolute() and (f / "config.json").exists()), None):
         for name, theirs in vars(read_architecture(folder)).items():
             if name != "max_positions" and theirs != getattr(model, name):
                 raise UsageError(
