@@ -27,7 +27,7 @@ class ClusterOptions(Options):
     colocate: bool = False
     """Trainer and engines take turns on the same GPUs."""
     offload_train: bool | None = None
-    """Park the trainer in host memory during generation. Default: if colocated and it is too large to stay."""
+    """Park the trainer in host memory during generation. Default: if colocated and too large to stay."""
     offload_rollout: bool | None = None
     """Free the engines' GPU memory during training. Default: if colocated."""
     offload: bool = False
@@ -107,7 +107,7 @@ class PluginOptions(Options):
     custom_update_weight_post_write_path: str | None = None
     """Runs once the disk transport has written a version: (args, version_dir, engines)."""
     custom_config_path: str | None = None
-    """YAML file whose keys are set on the plug-ins' args. Keys that name our options set those, over flags."""
+    """YAML file whose keys are set on the plug-ins' args. A key that names an option sets it, over flags."""
 
 
 class TrackingOptions(Options):

@@ -1,0 +1,43 @@
+"""The shape of the tree, and the manual's links."""
+
+import ast
+import graphlib
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FILES = {
+    ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(".__init__"): path
+    for base, folder in ((ROOT, "slimerl"), (ROOT / "backends", ""))
+    for path in (base / folder).rglob("*.py")
+}
+
+
+def imports(path):
+    """Also those inside functions."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names)
+
+
+def test_no_import_cycle():
+    graph = {module: set(imports(path)) & FILES.keys() for module, path in FILES.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == FILES.keys()
+
+
+def test_the_core_imports_no_backend():
+    banned = {"megatron", "sglang", "slimerl_megatron", "slimerl_sglang"}
+    core = [path for module, path in FILES.items() if module.partition(".")[0] == "slimerl"]
+    assert [(path, name) for path in core for name in imports(path) if name.partition(".")[0] in banned] == []
+
+
+def test_the_manual_links_to_files_that_exist():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!http)([\w./-]+)", page.read_text())
+    ]
+    assert len(links) > 20
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
