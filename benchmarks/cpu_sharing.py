@@ -1,6 +1,6 @@
 """What prefix sharing saves on a CPU: `python -m benchmarks.cpu_sharing [CHECKPOINT]`.
 
-Replays groups of 8 with 600-token prompts and 16-token responses through train.py, with and without it.
+Replays a group of 8 with a 600-token prompt and 16-token responses through train.py, with and without it.
 """
 
 import random
@@ -13,7 +13,7 @@ import slimerl
 from benchmarks.workloads import read_metrics
 from slimerl.data.dumps import save_dump
 
-GROUPS, GROUP_SIZE, PROMPT, RESPONSE = 2, 8, 600, 16
+GROUPS, GROUP_SIZE, PROMPT, RESPONSE = 1, 8, 600, 16
 
 
 def main(checkpoint: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
@@ -33,7 +33,7 @@ def main(checkpoint: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
                 hf_checkpoint=checkpoint,
                 device="cpu",
                 load_debug_rollout_data=dump,
-                num_rollout=3,
+                num_rollout=2,
                 disable_prefix_sharing=flat,
                 run_dir=run_dir,
             )
