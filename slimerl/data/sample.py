@@ -8,8 +8,6 @@ import numbers
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from slimerl.errors import SlimerlError
 
 
@@ -150,6 +148,8 @@ class Sample:
         elif "weight_version" in meta:
             self.weight_versions.append(meta["weight_version"])
         if meta.get("routed_experts"):
+            import numpy as np  # not at the top, so that `import slimerl` stays quick
+
             self.rollout_routed_experts = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
         self.engine = meta.get("engine", self.engine)
         self.prefix_cache_info.cached_tokens += meta.get("cached_tokens", 0)
