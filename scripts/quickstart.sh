@@ -12,6 +12,6 @@ exec "$root/.venv/bin/python" "$root/train.py" \
   --prompt-data "$data/train.jsonl" --label-key label --apply-chat-template \
   --custom-rm-path "$root/examples/quickstart/task.py:reward" \
   --rollout-batch-size 4 --n-samples-per-prompt 8 --rollout-max-response-len 6 \
-  --num-rollout 40 --lr 1e-5 --lr-decay-style constant \
-  --eval-prompt-data heldout "$data/heldout.jsonl" --eval-interval 8 --eval-temperature 0 \
+  --num-rollout 40 --lr 1e-5 \
+  --eval-prompt-data heldout "$data/heldout.jsonl" --eval-interval 10 --eval-temperature 0 \
   "$@"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 HELD_OUT = 64
+LEAST_DIFFERENCE = 30  # with close pairs, a short run may settle on always naming the first number
 
 
 async def reward(args: Any, sample: Any) -> float:
@@ -19,9 +20,8 @@ async def reward(args: Any, sample: Any) -> float:
 
 def write_prompts(folder: Path) -> None:
     rng = random.Random(0)
-    pairs = list(
-        itertools.combinations(range(10, 100), 2)
-    )  # unordered, so no held-out pair is trained in reverse
+    # Unordered, so no held-out pair is trained in reverse.
+    pairs = [(a, b) for a, b in itertools.combinations(range(10, 100), 2) if b - a >= LEAST_DIFFERENCE]
     rng.shuffle(pairs)
     folder.mkdir(parents=True, exist_ok=True)
     for name, part in (("heldout", pairs[:HELD_OUT]), ("train", pairs[HELD_OUT:])):
