@@ -10,9 +10,10 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from slimerl.backend import KEY_VARIABLE
+from slimerl.cluster.network import stop_name_lookups
 from slimerl_sglang.cpu_plugin import activate
 
 
@@ -36,7 +37,14 @@ def serve(argv: list[str]) -> None:
     gc.enable()
     if key:
         add_api_key_middleware(app, api_key=key, admin_api_key=key)
-    launch_server(prepare_server_args(argv))
+    launch_server(prepare_server_args(argv), run_scheduler_process_func=_run_scheduler)
+
+
+def _run_scheduler(*args: Any, **kwargs: Any) -> None:
+    from sglang.srt.managers.scheduler import run_scheduler_process
+
+    stop_name_lookups()  # it will join the trainer's store for a broadcast
+    run_scheduler_process(*args, **kwargs)
 
 
 def _meet_in_a_file() -> None:

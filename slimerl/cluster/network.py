@@ -1,6 +1,8 @@
 """Addresses, interfaces and ports."""
 
+import ctypes
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -42,3 +44,20 @@ def open_store(address: str, members: int, timeout: timedelta) -> Any:
     return TCPStore(
         address, port, members, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+
+
+def stop_name_lookups() -> None:
+    """torch asks DNS for the name of each address of a store, even loopback, until that fails once.
+
+    So one connection is made from a thread whose resolver may not send. Other threads' look-ups still work.
+    """
+
+    def connect_without_dns() -> None:
+        libc = ctypes.CDLL(None)
+        libc.__res_init()
+        libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
+        libc.__res_state()[1] = 0  # `retry` of resolv.h, the number of attempts
+        open_store(LOOPBACK, 1, timedelta(minutes=1))
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(connect_without_dns).result()

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.backend import TRAINER, TrainerRank, TrainerSetup
-from slimerl.cluster.network import open_store
+from slimerl.cluster import warden
+from slimerl.cluster.network import open_store, stop_name_lookups
 from slimerl.cluster.preflight import Findings, examine
 
 
@@ -23,6 +24,7 @@ class Worker:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
         print(f"--- process {os.getpid()} starts", flush=True)
+        self.warden = warden.start_for_this_process()  # we always end by being killed
         gc.disable()  # until `load`: imports make millions of objects that never die
         faulthandler.enable(2)
         faulthandler.register(signal.SIGTERM, 2)  # and go on: the driver saves, and then ends us
@@ -33,6 +35,7 @@ class Worker:
         return os.getpid()
 
     def examine(self, device: str, index: int) -> Findings:
+        stop_name_lookups()
         return examine(device, index)
 
     def open_store(self, address: str, size: int, timeout: timedelta) -> int:

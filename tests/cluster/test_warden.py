@@ -1,38 +1,123 @@
+import contextlib
 import mmap
+import shutil
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
+import psutil
+import pytest
+
 from slimerl.cluster import warden
 
-CHILD = """
+# Arguments: an access mode, and the files to map once they exist.
+MAPPER = """
 import mmap, sys, time
 print("started", flush=True)
-with open(sys.argv[1], "wb") as own:
-    own.write(b"x")
-while True:
-    try:
-        maps = [mmap.mmap(file.fileno(), 1) for file in [open(path, "r+b") for path in sys.argv[1:]]]
-        break
-    except (OSError, ValueError):
-        time.sleep(0.01)
+maps = []
+for i, path in enumerate(sys.argv[2:]):
+    while len(maps) <= i:
+        try:
+            with open(path, "r+b") as file:
+                maps.append(mmap.mmap(file.fileno(), 1, access=getattr(mmap, sys.argv[1])))
+        except (OSError, ValueError):
+            time.sleep(0.01)
 print("mapped", flush=True)
+time.sleep(60)
+"""
+SEMAPHORE = """
+import _multiprocessing, sys, time
+held = _multiprocessing.SemLock(1, 1, 1, sys.argv[1], False)
+print("made", flush=True)
+time.sleep(60)
+"""
+RANK = """
+import os, time
+from slimerl.cluster import warden
+held = warden.start_for_this_process()
+print("started", flush=True)
+input()
+open(f"/dev/shm/torch_{os.getpid()}_1_0", "w").close()
+print("made", flush=True)
 time.sleep(60)
 """
 
 
-def test_shared_memory_goes_unless_another_process_still_maps_it():
-    own, borrowed = (Path(f"/dev/shm/slimerl-test-{uuid.uuid4().hex}") for _ in range(2))
-    process = warden.start([sys.executable, "-c", CHILD, str(own), str(borrowed)], stdout=subprocess.PIPE)
+@pytest.fixture
+def name():
+    """Names in /dev/shm, of which nothing is left after the test."""
+    own = f"slimerl-test-{uuid.uuid4().hex}"
+    yield lambda suffix: Path(f"/dev/shm/{own}-{suffix}")
+    for path in Path("/dev/shm").glob(f"*{own}*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@contextlib.contextmanager
+def kept(code, *arguments):
+    process = warden.start([sys.executable, "-c", code, *map(str, arguments)], stdout=subprocess.PIPE)
     try:
+        yield process
+    finally:
+        warden.stop(process)
+
+
+def until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_shared_memory_goes_unless_another_process_still_maps_it(name):
+    own, borrowed = name("own"), name("borrowed")
+    with kept(MAPPER, "ACCESS_WRITE", own, borrowed) as process:
         assert process.stdout.readline() == b"started\n"
+        own.write_bytes(b"x")
         borrowed.write_bytes(b"x")  # as a trainer makes its CUDA IPC files after the engine has started
         with borrowed.open("r+b") as file, mmap.mmap(file.fileno(), 1):
             assert process.stdout.readline() == b"mapped\n"
             warden.stop(process)
-        assert (own.exists(), borrowed.exists()) == (False, True)
-    finally:
-        warden.stop(process)
-        own.unlink(missing_ok=True)
-        borrowed.unlink(missing_ok=True)
+    assert (own.exists(), borrowed.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("access", ["ACCESS_READ", "ACCESS_COPY", "ACCESS_WRITE"])
+def test_a_users_files_stay(name, access):
+    name("model").mkdir()
+    older = [name("model") / "model.safetensors", name("prompts.parquet")]
+    newer = [name("weights") / "model.safetensors"] + [name("dump.pt")] * (access != "ACCESS_WRITE")
+    for path in older:
+        path.write_bytes(b"x")
+    with kept(MAPPER, access, *older, *newer) as process:
+        assert process.stdout.readline() == b"started\n"
+        name("weights").mkdir()
+        for path in newer:
+            path.write_bytes(b"x")
+        assert process.stdout.readline() == b"mapped\n"
+    assert all(path.exists() for path in older + newer)
+
+
+def test_a_semaphore_goes(name):
+    path = Path(f"/dev/shm/sem.{name('lock').name}")
+    with kept(SEMAPHORE, f"/{name('lock').name}") as process:
+        assert process.stdout.readline() == b"made\n" and path.exists()
+    assert not path.exists()
+
+
+def test_a_warden_outlives_a_rank_that_is_killed_with_its_children():
+    with psutil.Popen([sys.executable, "-c", RANK], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
+        try:
+            assert rank.stdout.readline() == b"started\n"
+            until(lambda: len(rank.children(recursive=True)) == 2)
+            child, survivor = rank.children(recursive=True)
+            until(lambda: survivor.num_ctx_switches().voluntary > 2)  # it is polling
+            rank.stdin.write(b"\n")
+            rank.stdin.flush()
+            assert rank.stdout.readline() == b"made\n"
+            path = Path(f"/dev/shm/torch_{rank.pid}_1_0")
+            assert path.exists()
+            child.kill()
+        finally:
+            rank.kill()
+    until(lambda: not path.exists())
