@@ -61,6 +61,7 @@ class ScriptedEngine:
         self.hold = lambda job: False
         self.statuses, self.silent = [], False
         self.requests, self.running, self.held, self.aborted = [], {}, set(), 0
+        self.released = set()
         self.version, self.port, self._clock, self._runner = "default", 0, 0.0, None
 
     @property
@@ -110,6 +111,12 @@ class ScriptedEngine:
                 while self.running and time.monotonic() < deadline:
                     await asyncio.sleep(0.005)
                 return web.Response(status=400 if self.running else 200)
+            case "release_memory_occupation":  # SGLang's scheduler would die of these assertions
+                assert not self.running and not self.released & set(body["tags"])
+                self.released |= set(body["tags"])
+            case "resume_memory_occupation":
+                assert self.released >= set(body["tags"])
+                self.released -= set(body["tags"])
             case "update_weight_version":
                 self.version = body["new_version"]
             case "server_info":

@@ -83,7 +83,9 @@ def lay_out(
     engine_slots = [trainer_slots[start : start + per_engine] for start in range(0, shared, per_engine)]
     part = min(per_engine, cluster.num_gpus_per_node or (node if hardware.shared else 0) or per_engine)
     if rollout > shared and per_engine % part:
-        raise UsageError(f"an engine of {per_engine} GPUs cannot be spread evenly over nodes of {part}")
+        raise UsageError(
+            f"--rollout-num-gpus-per-engine {per_engine} cannot be spread evenly over nodes of {part} GPUs"
+        )
     for _ in range((rollout - shared) // per_engine):
         engine_slots.append(tuple(Slot(len(bundles) + i // part, i % part) for i in range(per_engine)))
         bundles += [part] * (per_engine // part)

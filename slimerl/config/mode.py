@@ -83,6 +83,11 @@ class Mode:
         return self.layout.colocated and self.device == "cuda"
 
     @property
+    def may_park_trainer(self) -> bool:
+        """A replay may too, so that a fault of offloading can be looked into without an engine."""
+        return self.takes_turns or (self.source == "replay" and self.device == "cuda")
+
+    @property
     def single_gpu(self) -> bool:
         return self.config.debug.debug_single_gpu and self.device == "cuda"
 
@@ -167,7 +172,8 @@ def _note_unused(mode: Mode) -> None:
         recorded = {"use_opd", "opd_type", "use_rollout_routing_replay"}
         notes.unused("this mode has no trainer", OF_TRAINER, but=recorded)
     if not mode.takes_turns:
-        notes.unused("no GPU is taken in turns", "offload offload_train offload_rollout")
+        used = {"offload", "offload_train"} if mode.may_park_trainer else set()
+        notes.unused("no GPU is taken in turns", "offload offload_train offload_rollout", but=used)
     if mode.device == "cpu":
         notes.unused(
             "there is no GPU", "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu"

@@ -61,10 +61,10 @@ def memory_of(mode: Mode, trainer: TrainerPlan) -> Memory:
 
 def _offloads(mode: Mode, trainer: TrainerPlan) -> bool:
     cluster = mode.config.cluster
+    if mode.may_park_trainer and (cluster.offload or cluster.offload_train is not None):
+        return cluster.offload_train is not False
     if not mode.takes_turns:
         return False
-    if cluster.offload or cluster.offload_train is not None:
-        return cluster.offload_train is not False
     # A share of the card that the user set for the engine assumes that it has the card to itself.
     claimed = "mem-fraction-static" in mode.config.server_flags
     card = mode.hardware.largest.gpu_memory or 80 * GIB

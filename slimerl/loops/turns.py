@@ -48,7 +48,7 @@ class Turns:
     async def publish(self, version: int) -> None:
         """Gives the engines the trainer's weights, and the GPUs."""
         if not self.dispatcher:
-            return
+            return await self.sleep("weights", "optimizer")
         fleet = self.dispatcher.fleet
         await self.sleep("optimizer")
         async with self.dispatcher.paused():
@@ -69,13 +69,14 @@ class Turns:
             engines = [engine for engine in engines if engine.health.state is State.STALE]
             version = self.dispatcher.fleet.version
             if self.sync and engines:
-                await self._wake("weights")
-                await (
-                    self.sync.check(engines, version, as_loaded)
-                    if check
-                    else self.sync.push(engines, version)
-                )
-                await self.sleep("weights")
+                async with self._caches_released():
+                    await self._wake("weights")
+                    await (
+                        self.sync.check(engines, version, as_loaded)
+                        if check
+                        else self.sync.push(engines, version)
+                    )
+                    await self.sleep("weights")
             self._admit(engines)
 
     async def recover(self, engine: Engine) -> str | None:
@@ -91,6 +92,20 @@ class Turns:
         if self.trainer and (self._parks_trainer or self._parks_engines):
             with self.watch("sleep"):
                 await self.trainer.all("sleep", list(parts) * self._parks_trainer)
+
+    @contextlib.asynccontextmanager
+    async def _caches_released(self) -> AsyncIterator[None]:
+        """Engines that started beside a parked trainer have left no room for its weights."""
+        if not (self.dispatcher and self._parks_trainer and self._parks_engines):
+            yield
+            return
+        fleet = self.dispatcher.fleet
+        async with self.dispatcher.paused():
+            self._parked = [engine for engine in fleet.alive() if engine.plan.colocated]
+            await fleet.tell(self._parked, lambda engine: _release(engine, ["kv_cache"]))
+            yield
+            await self._resume(["kv_cache"])
+            self._parked = []
 
     async def _wake(self, *parts: Part) -> None:
         if self.trainer and self._parks_trainer:
@@ -112,5 +127,9 @@ class Turns:
 
 async def _park(engine: Engine) -> None:
     engine.health.state = State.STALE  # releasing its memory discards its weights
+    await _release(engine, ["weights", "kv_cache", "cuda_graph"])
+
+
+async def _release(engine: Engine, tags: list[str]) -> None:
     await engine.client.flush()
-    await engine.client.call("/release_memory_occupation", {})
+    await engine.client.call("/release_memory_occupation", {"tags": tags})

@@ -22,6 +22,7 @@ from slimerl.errors import UsageError
 from slimerl_megatron import models
 from tests import tiny
 from tests.compat.test_flags import LAUNCH
+from tests.shapes import launches, shape_of
 
 ROOT = Path(__file__).parents[2]
 SIZES = tiny.SIZES | {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
@@ -29,6 +30,7 @@ MODELS = {name: models.describe(SIZES | more | {"model_type": name}) for name, m
 JOB = "--hf-checkpoint m --prompt-data p --num-rollout 2 --rollout-batch-size 4 --n-samples-per-prompt 4"
 REPLAY = "--load-debug-rollout-data {rollout_id}.pt"
 EXTERNAL = "--rollout-external-engine-addrs a:1 b:2"
+MIXED = "--colocate --actor-num-gpus-per-node 2 --rollout-num-gpus 4"
 
 
 def machines(*gpus, shared=False):
@@ -49,7 +51,7 @@ def sized(name, *values):
 
 CHOICES = [
     sized("device", "cpu", "cuda"),
-    ["--colocate", "--colocate --actor-num-gpus-per-node 2 --rollout-num-gpus 4 --offload"],
+    ["--colocate", *(f"{MIXED} {more}" for more in ("", "--offload", "--update-weight-transport disk"))],
     ["--offload"],
     ["--offload-train", "--no-offload-train"],
     ["--offload-rollout", "--no-offload-rollout"],
@@ -129,7 +131,7 @@ def check_invariants(plan, config, asynchronous):
         )
         assert all(ranks[i].bundle == ranks[i + tensor - 1].bundle for i in range(0, len(ranks), tensor))
         assert sum(stage_layers(sizes, plan.model.layers)) == plan.model.layers
-        assert takes_turns or not trainer.offload
+        assert takes_turns or (plan.source, plan.device) == ("replay", "cuda") or not trainer.offload
         assert trainer.offload == trainer.environment.memory_saver
         assert bool(trainer.max_logprob_gap) == bool(generation)
         if per_node := config.cluster.actor_num_gpus_per_node:
@@ -138,7 +140,7 @@ def check_invariants(plan, config, asynchronous):
 
 def test_a_plan_is_consistent_or_refused():
     rng, shapes, refused = random.Random(0), set(), 0
-    for _ in range(2000):
+    for _ in range(4000):
         share = rng.choice([0.1, 0.2, 0.3])
         flags = " ".join(rng.choice(choices) for choices in CHOICES if rng.random() < share)
         hardware, model = (
@@ -158,9 +160,9 @@ def test_a_plan_is_consistent_or_refused():
             error.add_note(f"{flags}\n{model.family}, {asynchronous=}, {hardware}")
             raise
         else:
-            transports = frozenset(e.transport for e in plan.generation.engines) if plan.generation else None
-            shapes.add((plan.device, plan.source, plan.trainer and plan.trainer.offload, transports))
-    assert len(shapes) == 19 and 200 < refused < 1500
+            shapes.add(shape_of(describe(plan)))
+    assert 200 < refused < 3000
+    assert shapes == {*launches("cpu"), *launches("cuda")}  # which tests/e2e and tests/gpu launch
 
 
 @pytest.mark.parametrize(
@@ -197,12 +199,12 @@ def test_the_default_layout_fits(hardware, flags, asynchronous):
 
 
 @pytest.mark.parametrize(
-    "flags", [REPLAY, f"{REPLAY} --colocate --offload", "--no-offload-train", "--offload"]
+    "flags", [REPLAY, f"{REPLAY} --colocate", f"{REPLAY} --offload", "--no-offload-train", "--offload"]
 )
 def test_the_memory_saver_is_loaded_exactly_where_it_is_used(flags):
     trainer = plan_of(f"--disable-weights-backuper {flags}", machines(1)).trainer
     assert not trainer.keep_host_buffers
-    assert trainer.offload == trainer.environment.memory_saver == (flags == "--offload")
+    assert trainer.offload == trainer.environment.memory_saver == flags.endswith("--offload")
 
 
 def test_rollout_only_with_external_engines_reserves_nothing():

@@ -24,12 +24,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.shapes import shape_of
+
 ROOT = Path(__file__).parents[2]
 GAP = "train/train_rollout_logprob_abs_diff"
 KEY = "a-key-for-the-tests"
 HOOKS = "tests.e2e.hooks"
 QUIET = {"HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "PASSIVE"}  # spinning threads would starve the others
 DEADLINE = 550  # for a busy machine; pytest ends a test at 600 s
+LAUNCHED = {}  # by shape of Plan, a test whose job of that shape made a step
 
 
 class Command:
@@ -64,6 +67,12 @@ class Command:
         finally:
             for process in self.survivors():
                 process.kill()
+        for shape in self.shapes():
+            LAUNCHED.setdefault(shape, os.environ.get("PYTEST_CURRENT_TEST"))
+
+    def shapes(self):
+        jobs = re.split(r"^Plan$", self.output, flags=re.MULTILINE)[1:]
+        return [shape_of(job) for job in jobs if re.search(r"^step +\d+/", job, re.MULTILINE)]
 
     @property
     def output(self):
@@ -76,6 +85,7 @@ class Command:
         for process in self.survivors():
             with contextlib.suppress(psutil.Error, OSError):
                 self.words.update(process.cmdline())
+                self.files.update(re.findall(r"/dev/shm/\S+", Path(f"/proc/{process.pid}/maps").read_text()))
                 with contextlib.suppress(ValueError):
                     self.files.update(os.readlink(fd) for fd in Path(f"/proc/{process.pid}/fd").iterdir())
 
@@ -94,7 +104,9 @@ class Command:
             if result := condition():
                 return result
             assert not (alive and ended), f"it ended with {self.process.returncode}:\n{self.output}"
-            assert time.monotonic() < deadline, f"not within {seconds} s: {self.survivors()}\n{self.output}"
+            assert time.monotonic() < deadline, (
+                f"not within {seconds} s: {self.survivors()} {self.litter()}\n{self.output}"
+            )
             if time.monotonic() - looked > 2:
                 self.look()
                 looked = time.monotonic()
@@ -179,9 +191,14 @@ def assert_each_prompt_once(folder, rollouts):
     assert labels == sorted(list(range(4 * rollouts)) * 4)
 
 
-def assert_in_step(run, steps):
+def faults(*each):
+    """The environment for hooks.strike_engine, from a fault or None for each weight version."""
+    return {"FAULTS": json.dumps(dict(enumerate(each)))}
+
+
+def assert_in_step(run, steps, largest_gap=1e-3):
     assert len(run.series(GAP)) == steps
-    assert max(run.series(GAP)) < 1e-3
+    assert max(run.series(GAP)) < largest_gap
     assert min(run.series("train/grad_norm")) > 0
 
 
@@ -209,11 +226,11 @@ class Server(Command):
 
     env = {"SLIMERL_ENGINE_KEY": KEY}
 
-    def __init__(self, model, folder, port=None):
+    def __init__(self, model, folder, port=None, flags="--device cpu"):
         self.model, self.key, self.port = model, KEY, port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.flags = f"--rollout-external-engine-addrs {self.address}"
-        words = ["serve", "--hf-checkpoint", model, "--port", self.port, "--device", "cpu"]
+        words = ["serve", "--hf-checkpoint", model, "--port", self.port, *flags.split()]
         super().__init__([sys.executable, "-m", "slimerl", *words], folder, self.env)
 
     def request(self, route, body=None):

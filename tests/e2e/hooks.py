@@ -1,6 +1,7 @@
 """Plug-ins with which the tests act at a chosen moment of a run."""
 
 import json
+import mmap
 import os
 import shutil
 import signal
@@ -61,6 +62,13 @@ def kill_the_last_rank_once(args, rollout_id, step_id, model, optimizer, schedul
         mark.touch()
         print("these are the last words", flush=True)
         os.kill(os.getpid(), signal.Signals[os.environ["SIGNAL"]])
+
+
+def hold_shared_memory(args):
+    """As CUDA IPC does in a rank on a GPU."""
+    with open(f"/dev/shm/rank_{os.getpid()}", "w+b") as file:
+        file.truncate(1)
+        args.held = mmap.mmap(file.fileno(), 1)
 
 
 def swap_weights(args, folder, engines):

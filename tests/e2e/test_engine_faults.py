@@ -1,6 +1,5 @@
 """A run survives its engines, and stops when they cannot be trusted."""
 
-import json
 import signal
 
 import pytest
@@ -14,6 +13,7 @@ from tests.e2e.harness import (
     assert_in_step,
     dumped,
     dumping,
+    faults,
     grpo,
     train,
     trained,
@@ -25,10 +25,6 @@ STRIKING = (
     f"--dynamic-sampling-filter-path {HOOKS}.strike_engine --sglang-server-concurrency 2 "
     "--update-weight-buffer-size 16384 --rollout-health-check-interval 0.5 --rollout-health-check-timeout 10"
 )
-
-
-def faults(*each):
-    return {"FAULTS": json.dumps(dict(enumerate(each)))}
 
 
 @pytest.mark.parametrize(

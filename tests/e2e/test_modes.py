@@ -1,4 +1,4 @@
-"""The shapes of Plan that no test of a transport or a fault launches."""
+"""Whole jobs in each mode, apart from transports and faults."""
 
 import json
 import signal

@@ -5,15 +5,17 @@ import os
 import secrets
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from slimerl.cluster import warden
-from tests.e2e.harness import QUIET, Command, assert_in_step, free_port, grpo, trained
+from tests.e2e.harness import GAP, HOOKS, QUIET, Command, assert_in_step, free_port, grpo, train, trained
 
 pytestmark = pytest.mark.e2e
 
@@ -29,7 +31,7 @@ def ray_token(monkeypatch):
 
 @contextlib.contextmanager
 def ray_node(log, flags, enter=(), env=None):
-    """Yields once it is up."""
+    """Yields its process, once it is up."""
     home = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would ask cloud metadata addresses
     command = [*enter, *RAY, "start", "--block", "--disable-usage-stats", "--object-store-memory=200000000"]
@@ -47,7 +49,7 @@ def ray_node(log, flags, enter=(), env=None):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 node.wait(0.2)
         assert "Ray runtime started" in log.read_text(), log.read_text()
-        yield
+        yield psutil.Process(node.pid)
     finally:
         warden.stop(node)
 
@@ -87,6 +89,28 @@ def test_a_job_says_what_it_waits_for_until_the_timeout(tiny_model, tmp_path):
         "--actor-num-nodes 1 --actor-num-gpus-per-node 2",
     ):
         assert words in refusal
+
+
+def test_a_killed_driver_leaves_nothing_on_the_cluster(tiny_model, tmp_path):
+    port, loopback = free_port(), {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    flags = (
+        f"{grpo(tiny_model(), tmp_path, 1000)} --colocate --ray-address 127.0.0.1:{port} "
+        f"--custom-megatron-init-path {HOOKS}.hold_shared_memory"
+    )
+    head = f"--head --port={port} --num-cpus=2 --include-dashboard=false"
+    with (
+        ray_node(tmp_path / "ray.log", head, env=loopback) as node,
+        train(tmp_path / "run", flags, env=loopback) as run,
+    ):
+        run.wait_until(lambda: len(run.series(GAP)) > 1)
+        actors = [
+            p for p in node.children(recursive=True) if p.name().startswith(("ray::Host", "ray::Worker"))
+        ]
+        run.seen.update(actors, *(actor.children(recursive=True) for actor in actors))
+        run.look()
+        assert {Path(path).name.partition("_")[0] for path in run.litter()} == {"sglang", "rank"}
+        run.process.kill()
+        run.finish(-signal.SIGKILL)
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")

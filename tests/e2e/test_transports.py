@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import re
+from pathlib import Path
 
 import psutil
 import pytest
@@ -37,6 +38,12 @@ def is_loopback(ip):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def attempts_to_leave():
+    """Counted where only loopback exists, as in CI. Elsewhere they would have a route."""
+    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    return int(values[names.index("OutNoRoutes")]) if psutil.net_if_addrs().keys() == {"lo"} else None
+
+
 def test_two_colocated_engines_are_private(tiny_model, tmp_path):
     proxy = f"http://127.0.0.1:{free_port()}"  # where nothing listens
     names = ("http_proxy", "https_proxy", "all_proxy", "grpc_proxy")
@@ -51,6 +58,7 @@ def test_two_colocated_engines_are_private(tiny_model, tmp_path):
         listeners = run.listeners()
         exposed = [(process.cmdline(), at) for process, at in listeners if not is_loopback(at.ip)]
         wardens = [p for p in run.survivors() if {"slimerl.cluster.warden", "--port"} <= set(p.cmdline())]
+        wardens = [warden for warden in wardens if warden.parent() not in wardens]
         keys = {warden.environ()["SLIMERL_ENGINE_KEY"] for warden in wardens}
         keys |= {psutil.Process(run.process.children()[0].pid).environ()["RAY_AUTH_TOKEN"]}
         assert len(wardens) == 2
@@ -68,13 +76,15 @@ def test_two_colocated_engines_are_private(tiny_model, tmp_path):
     assert not any(key in text for key in keys for text in [*written, *run.words])
 
 
-def test_broadcast_from_tp_and_pp_to_two_engines(tiny_model, tmp_path):
+def test_broadcast_from_tp_and_pp_to_two_engines_stays_on_this_machine(tiny_model, tmp_path):
     flags = (
         f"{grpo(tiny_model(), tmp_path)} --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
         "--rollout-num-gpus 2 --update-weight-buffer-size 8192 " + dumping(tmp_path)
     )
+    before = attempts_to_leave()
     in_step(trained(tmp_path / "run", flags))
     assert engines_used(tmp_path) == [{"engine-0", "engine-1"}] * 3
+    assert attempts_to_leave() == before
 
 
 def test_experts_reach_an_engine_of_tp_2(tiny_model, tmp_path):

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import inspect
 import os
 import pickle
 import weakref
@@ -11,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
-
-DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
 
 
 class Shareable:
@@ -38,13 +37,28 @@ class Shareable:
             )
             start += tensor.nbytes
         if self.bytes.is_cuda:
-            rebuild, arguments = reduce_tensor(self.bytes)
-            flat = _Call(
-                rebuild, (*arguments[:DEVICE_ARGUMENT], device_index, *arguments[DEVICE_ARGUMENT + 1 :])
-            )
+            rebuild, arguments = self._exported
+            flat = _Call(rebuild, tuple((arguments | {"storage_device": device_index}).values()))
         else:
             flat = _Call(self._open, ())
         return base64.b64encode(pickle.dumps({"flattened_tensor": flat, "metadata": metadata})).decode()
+
+    @functools.cached_property
+    def _exported(self) -> tuple[Any, dict[str, Any]]:
+        """torch would keep the memory until each reader has counted itself out, which a dead one never does.
+
+        We know from the engine's reply when it is done, and a bucket is complete before it is offered. So
+        the reader gets neither a counter nor an event.
+        """
+        rebuild, values = reduce_tensor(self.bytes)
+        arguments = dict(zip(inspect.signature(rebuild).parameters, values, strict=True))
+        torch.UntypedStorage._release_ipc_counter_cuda(
+            arguments["ref_counter_handle"], arguments["ref_counter_offset"]
+        )
+        return rebuild, arguments | {
+            "ref_counter_handle": b"/slimerl-no-counter",
+            "event_sync_required": False,
+        }
 
 
 class _Call:

@@ -1,0 +1,25 @@
+"""Small jobs for one card, so that pytest-xdist can run many together."""
+
+import pytest
+
+from tests import tiny
+
+MARKS = [pytest.mark.gpu, pytest.mark.e2e, pytest.mark.timeout(900)]
+LARGEST_GAP = 0.05  # in bf16
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "head_dim": 128,
+    "vocab_size": 128,
+    "initializer_range": 0.04,
+    "max_position_embeddings": 1024,
+}
+FAMILIES = {"qwen3": {}, "mistral": {"sliding_window": 200}, "qwen3_moe": {"moe_intermediate_size": 128}}
+ENGINE = (  # the kernels that are quickest to compile, and a small cache
+    "--sglang-attention-backend flashinfer --sglang-sampling-backend pytorch --sglang-grammar-backend none "
+    "--sglang-disable-prefill-cuda-graph --sglang-cuda-graph-bs-decode 64 --sglang-max-total-tokens 20000"
+)
+
+
+def model(folder, family="qwen3"):
+    return tiny.model(folder / "model", family, **SHAPE | FAMILIES[family])
