@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
@@ -40,7 +41,7 @@ def private_cluster(cpus: int, gpus: int, log: Path) -> Iterator[None]:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     home = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": _import_path()}
     command = [sys.executable, "-m", "slimerl.cluster.head", str(scratch), str(cpus), str(gpus)]
-    with log.open("ab") as output:
+    with log.open("ab") as output, _sigterm_blocked():
         head = warden.start(
             command, str(scratch), env=os.environ | PRIVATE | home, stdout=output, stderr=output
         )
@@ -63,6 +64,16 @@ def private_cluster(cpus: int, gpus: int, log: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Descendants inherit this. Slurm signals every process at once, and the driver needs them to save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
 def joined(address: str, **variables: str) -> Iterator[None]:
     import ray
 
@@ -77,10 +88,21 @@ def joined(address: str, **variables: str) -> Iterator[None]:
         )
     except ConnectionError as error:
         raise SlimerlError(f"cannot join the Ray cluster at {address}: {error}") from None
+    show = ray._private.worker.print_to_stdstream
+
+    def show_unless_a_guess(message: dict[str, Any], ignore_prefix: bool) -> None:
+        """Ray lists what might have killed a worker. Our own error says what did."""
+        if (text := "\n".join(message["lines"])).startswith("A worker died"):
+            logging.getLogger("slimerl").debug(text)
+        else:
+            show(message, ignore_prefix)
+
+    ray._private.worker.print_to_stdstream = show_unless_a_guess
     try:
         yield
     finally:
         ray.shutdown()
+        ray._private.worker.print_to_stdstream = show
 
 
 def shared_hardware() -> Hardware:

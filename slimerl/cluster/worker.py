@@ -28,6 +28,7 @@ class Worker:
         gc.disable()  # until `load`: imports make millions of objects that never die
         faulthandler.enable(2)
         faulthandler.register(signal.SIGTERM, 2)  # and go on: the driver saves, and then ends us
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         if os.path.isdir(folder):
             os.chdir(folder)  # the driver's, where plug-ins are found
 

@@ -51,7 +51,9 @@ class EngineClient:
                     return await (reply.json() if reply.content_type == "application/json" else reply.text())
                 problem = f"{self.url}{route} answered {reply.status}: {(await reply.text())[:500]}"
         except TimeoutError:
-            raise EngineUnavailable(f"{self.url}{route} did not answer within {seconds:g} s") from None
+            raise EngineUnavailable(
+                f"{self.url}{route} did not answer within {round(seconds, 1):g} s"
+            ) from None
         except (aiohttp.ClientError, ValueError) as error:
             gone = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
             raise (EngineGone if gone else EngineUnavailable)(

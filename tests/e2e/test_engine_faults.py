@@ -81,10 +81,13 @@ def test_an_external_engine_is_dropped_and_taken_back_until_sigterm(tmp_path, en
             with Server(engine.model, tmp_path / "second", first.port) as second:
                 run.wait_for("engine-1 is back")
                 again = go_on(2)
-                run.process.terminate()
+                run.look()
+                for process in [*run.survivors(), run.process]:  # as Slurm does
+                    process.terminate()
                 run.finish(143)
                 assert second.request("/health_generate")[0] == engine.request("/health_generate")[0] == 200
     rollouts = read_checkpoint(latest_folder(tmp_path / "save")).rollout_id + 1
+    assert rollouts > again
     assert f"stopped by SIGTERM after {rollouts} rollouts" in run.output
     assert_in_step(run, rollouts)
     assert_each_prompt_once(tmp_path, rollouts)

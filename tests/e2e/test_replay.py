@@ -101,3 +101,4 @@ def test_a_dead_rank_is_named_within_30_seconds(tmp_path, cosine):
         run.finish(1, seconds=30 - (time.time() - (tmp_path / "killed").stat().st_mtime))
     assert re.search(r"error: trainer rank 1 on 127.0.0.1 died.*: SIGABRT", run.output)
     assert "these are the last words" in run.output
+    assert "raylet" not in run.output

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.e2e
 def in_step(run):
     assert_in_step(run, 3)
     assert not run.records("events")
+    assert all(len(run.series(f"memory/host_{kind}_gib")) == 3 for kind in ("anonymous", "shared", "cached"))
 
 
 def engines_used(folder):

@@ -1,9 +1,12 @@
 """Deaths on a GPU, where memory is parked and weights go by CUDA IPC or NCCL."""
 
 import signal
+import subprocess
+import sys
 
 import pytest
 
+from slimerl.cluster import warden
 from tests.e2e.harness import (
     GAP,
     HOOKS,
@@ -25,6 +28,16 @@ STRIKING = (
     "--rollout-health-check-interval 1 --rollout-health-check-timeout 30"
 )
 IPC, NCCL = "--colocate --offload", "--debug-single-gpu --rollout-num-gpus 1"
+UNTAKEN_BUCKET = """
+import torch
+from slimerl_megatron.update_weight.ipc import Shareable
+
+bucket = Shareable(2**24, torch.device("cuda"))
+bucket.handle({"weight": bucket.bytes}, 0)
+print(torch.cuda.memory_allocated())
+del bucket
+print(torch.cuda.memory_allocated())
+"""
 
 
 @pytest.mark.parametrize(
@@ -61,13 +74,7 @@ def test_a_killed_rank_resumes_and_a_killed_driver_leaves_nothing(tmp_path):
 
 
 def test_a_bucket_that_no_engine_took_is_freed():
-    import torch
-
-    from slimerl_megatron.update_weight.ipc import Shareable
-
-    before = torch.cuda.memory_allocated()
-    bucket = Shareable(2**24, torch.device("cuda"))
-    bucket.handle({"weight": bucket.bytes}, 0)
-    assert torch.cuda.memory_allocated() > before
-    del bucket
-    assert torch.cuda.memory_allocated() == before
+    process = warden.start([sys.executable, "-c", UNTAKEN_BUCKET], stdout=subprocess.PIPE)
+    held, after = map(int, process.stdout.read().split())
+    warden.stop(process)
+    assert (held, after) == (2**24, 0)

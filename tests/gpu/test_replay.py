@@ -1,6 +1,7 @@
 """Replayed steps on a GPU follow transformers in fp32."""
 
 import importlib.util
+from pathlib import Path
 
 import pytest
 
@@ -37,8 +38,7 @@ def replay(folder, family, flags, rollouts=2):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        pytest.param("qwen3", "--disable-weights-backuper --profile", id="dense"),
-        pytest.param("qwen3", "--disable-weights-backuper --offload-train", id="offload"),
+        pytest.param("qwen3", "--profile", id="dense"),
         pytest.param("qwen3", f"{SHARED} --tensor-model-parallel-size 2 --sequence-parallel", id="tp"),
         pytest.param("mistral", f"{SHARED} --context-parallel-size 2 --recompute-granularity full", id="cp"),
         pytest.param(
@@ -52,6 +52,21 @@ def test_replay_follows_transformers(tmp_path, family, flags):
     metrics, norms = replay(tmp_path, family, flags)
     assert metrics(GAP)[0] < 0.02
     assert metrics("train/grad_norm") == pytest.approx(norms, rel=0.05)
+
+
+def note_preloads(args):
+    (Path(args.run_dir) / "maps").write_text(Path("/proc/self/maps").read_text())
+
+
+@pytest.mark.parametrize("offload", ["--offload-train", "--no-offload-train"])
+def test_replay_with_no_host_copy_keeps_a_users_preload(tmp_path, monkeypatch, offload):
+    monkeypatch.setenv("LD_PRELOAD", "libanl.so.1")  # a part of glibc that nothing else loads
+    flags = f"--disable-weights-backuper {offload} --custom-megatron-init-path {__file__}:note_preloads"
+    metrics, norms = replay(tmp_path, "qwen3", flags)
+    assert metrics("train/grad_norm") == pytest.approx(norms, rel=0.05)
+    maps, offloaded = (tmp_path / "maps").read_text(), offload == "--offload-train"
+    assert "libanl" in maps
+    assert ("hook_mode_preload" in maps) == bool(metrics("perf/wake_up_time")) == offloaded
 
 
 def test_pipeline_with_the_optimizer_on_the_host_resumes(tmp_path):
