@@ -1,6 +1,7 @@
 """Addresses, interfaces and ports."""
 
 import ctypes
+import importlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -51,6 +52,7 @@ def stop_name_lookups() -> None:
 
     So one connection is made from a thread whose resolver may not send. Other threads' look-ups still work.
     """
+    importlib.import_module("torch.distributed")  # not in that thread
 
     def connect_without_dns() -> None:
         libc = ctypes.CDLL(None)
