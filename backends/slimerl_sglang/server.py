@@ -19,6 +19,8 @@ from slimerl_sglang.cpu_plugin import activate
 
 def serve(argv: list[str]) -> None:
     key = os.environ.pop(KEY_VARIABLE, None)
+    # SGLang's compilers look for tools, such as ninja, that live beside the interpreter.
+    os.environ["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"
     if "--dist-init-addr" not in argv:
         _meet_in_a_file()
     gc.disable()  # imports make millions of objects that never die

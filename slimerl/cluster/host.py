@@ -57,11 +57,9 @@ class Host:
 
     def start(self, name: str, arguments: list[str], variables: dict[str, str], log: Path) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
-        # SGLang's compilers look for tools, such as ninja, that live beside the interpreter.
-        path = {"PATH": os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])}
         with log.open("ab") as output:
             self.wardens[name] = warden.start(
-                [sys.executable, *arguments], env=os.environ | path | variables, stdout=output, stderr=output
+                [sys.executable, *arguments], env=os.environ | variables, stdout=output, stderr=output
             )
 
     def ending(self, name: str) -> str | None:

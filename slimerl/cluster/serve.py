@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-from pathlib import Path
 
 from slimerl.backend import KEY_VARIABLE, SERVER
 from slimerl.cluster import warden
@@ -45,9 +44,8 @@ def serve(checkpoint: str, host: str, port: int, device: Device | None, tensor: 
     variables = server_environment(device, max(node.cpus // tensor, 1)).variables
     if not ipaddress.ip_address(address).is_unspecified:
         variables |= interface_variables(address)
-    path = {"PATH": os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    server = warden.start([sys.executable, "-m", SERVER, *as_argv(flags)], env=variables | os.environ | path)
+    server = warden.start([sys.executable, "-m", SERVER, *as_argv(flags)], env=variables | os.environ)
     try:
         raise SlimerlError(f"the engine {warden.how_it_ended(server.wait())}")
     finally:

@@ -69,7 +69,8 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
     if path := config.algorithm.opd_teacher_load:
         weights["teacher"] = _weights("--opd-teacher-load", path, inputs, same_shape=False)
     start = Start(weights, frozenset(resumed), checkpoint, checkpoint.run_id if checkpoint else run_id)
-    if pattern := config.debug.load_debug_rollout_data:
+    if inputs.plan.source == "replay":
+        pattern = str(config.debug.load_debug_rollout_data)
         for rollout_id in range(start.rollout_id, inputs.num_rollout):
             if not Path(dump := pattern.replace("{rollout_id}", str(rollout_id))).is_file():
                 raise UsageError(f"--load-debug-rollout-data: {dump} does not exist")

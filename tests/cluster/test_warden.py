@@ -3,7 +3,6 @@ import mmap
 import shutil
 import subprocess
 import sys
-import time
 import uuid
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from slimerl.cluster import warden
+from tests.waiting import wait_for
 
 # Arguments: an access mode, and the files to map once they exist.
 MAPPER = """
@@ -63,13 +63,6 @@ def kept(code, *arguments):
         warden.stop(process)
 
 
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_shared_memory_goes_unless_another_process_still_maps_it(name):
     own, borrowed = name("own"), name("borrowed")
     with kept(MAPPER, "ACCESS_WRITE", own, borrowed) as process:
@@ -109,9 +102,9 @@ def test_a_warden_outlives_a_rank_that_is_killed_with_its_children():
     with psutil.Popen([sys.executable, "-c", RANK], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
         try:
             assert rank.stdout.readline() == b"started\n"
-            until(lambda: len(rank.children(recursive=True)) == 2)
+            wait_for(lambda: len(rank.children(recursive=True)) == 2)
             child, survivor = rank.children(recursive=True)
-            until(lambda: survivor.num_ctx_switches().voluntary > 2)  # it is polling
+            wait_for(lambda: survivor.num_ctx_switches().voluntary > 2)  # it is polling
             rank.stdin.write(b"\n")
             rank.stdin.flush()
             assert rank.stdout.readline() == b"made\n"
@@ -120,4 +113,4 @@ def test_a_warden_outlives_a_rank_that_is_killed_with_its_children():
             child.kill()
         finally:
             rank.kill()
-    until(lambda: not path.exists())
+    wait_for(lambda: not path.exists())

@@ -3,7 +3,6 @@ import contextlib
 import subprocess
 import sys
 import threading
-import time
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
@@ -18,6 +17,7 @@ from slimerl.data.sample import Sample
 from slimerl.errors import SlimerlError, UsageError
 from slimerl.rewards import remote
 from slimerl.rewards.scorer import Scorer
+from tests.waiting import wait_for
 
 PLUGIN = str(Path(__file__).with_name("plugin.py"))
 PLAIN, WAITING = f"{PLUGIN}:plain", f"{PLUGIN}:waiting"
@@ -52,13 +52,6 @@ def score(samples, **options):
 
 def saying(*responses, **fields):
     return [Sample(index=i, response=response, **fields).copy() for i, response in enumerate(responses)]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def gone(pid):
