@@ -2,7 +2,7 @@
 
 import sys
 
-from slimerl.cli import main
+from slimerl.cli import run
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    run(["train", *sys.argv[1:]])

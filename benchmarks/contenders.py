@@ -54,7 +54,7 @@ class Slimerl:
             self.config, replace(self.plan, trainer=trainer), self.args, self, lambda _: None, 0, 0
         )
         _, metrics = asyncio.run(update.run(samples))
-        estimate = trainer_memory(self.plan.model, trainer, "cuda", self.config.batch.log_probs_chunk_size)
+        estimate = trainer_memory(self.plan.model, trainer, "cuda", self.config.batch.log_probs_chunk_size, 0)
         return {"peak": metrics["memory/gpu_peak_gib"], "estimate": estimate.peak / 2**30}
 
 

@@ -1,5 +1,3 @@
-import sys
+from slimerl.cli import run
 
-from slimerl.cli import main
-
-sys.exit(main())
+run()

@@ -11,16 +11,15 @@ def train(argv: Sequence[str] = (), /, *, asynchronous: bool = False, **options:
     Options are flags in `argv`, or keywords with underscores for dashes, which win. Raises UsageError if
     one is refused, and SlimerlError if the run fails.
     """
-    from slimerl.config.describe import describe
     from slimerl.config.flags import parse
     from slimerl.config.preview import Preview
     from slimerl.tracking import console
 
     console.configure(None)
     preview = Preview(parse(argv, options), asynchronous)
-    if preview.plan and preview.config.debug.dry_run:
-        print(describe(preview.plan))
-        return None
-    from slimerl.loops.launch import launch  # a dry run should not wait for these imports
+    from slimerl.loops.launch import dry_run, launch  # a refused flag should not wait for these imports
 
+    if preview.config.debug.dry_run:
+        dry_run(preview)
+        return None
     return launch(preview)

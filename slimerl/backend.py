@@ -30,6 +30,7 @@ class TrainerSetup:
     weights: dict[Role, Path]  # a Hugging Face folder or a Megatron checkpoint for each model
     resumed: frozenset[Role]  # those whose folder is our own checkpoint, with their optimizer's state
     total_steps: int
+    end_token: int | None = None  # that SFT ends each turn with, and at which an export must stop
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Step:
     index: int  # in the rollout
     number: int  # in the run
     normalizer: int
+    probe: bool = False  # a pass that only checks an engine's weights
 
 
 @dataclass

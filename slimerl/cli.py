@@ -2,15 +2,21 @@
 
 import argparse
 import logging
+import os
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from slimerl import api
+from slimerl.credentials import masked
 from slimerl.errors import SlimerlError, Terminated, UsageError
 from slimerl.tracking.console import printable
 
 HELP = {"-h", "--help"}
+EXIT_SECONDS = 30  # for threads to end, once the command has
 
 
 def train(argv: list[str]) -> None:
@@ -115,7 +121,22 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
+    except Exception:  # a plug-in's, or a fault of ours
+        logging.getLogger("slimerl").debug("the run ended", exc_info=True)
+        print(printable(masked(traceback.format_exc())), end="", file=sys.stderr)
+        return 1
     return 0
+
+
+def run(argv: list[str] | None = None) -> NoReturn:
+    """Runs the command and exits, even if a plug-in has left a thread running."""
+    status = main(argv)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    timer = threading.Timer(EXIT_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
+    sys.exit(status)
 
 
 def _parser(command: str) -> argparse.ArgumentParser:

@@ -1,11 +1,15 @@
 """Ways to wait that asyncio lacks. None wraps an error in a group, and none leaves work running."""
 
 import asyncio
+import contextlib
 import contextvars
 import threading
-from collections.abc import Awaitable, Callable, Iterable
-from concurrent.futures import Future
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
 from typing import Any
+
+from slimerl.errors import PluginExited
 
 CLEAN_UP_SECONDS = 60
 
@@ -36,12 +40,37 @@ async def in_thread[T](function: Callable[..., T], *args: Any, **kwargs: Any) ->
 
     def run() -> None:
         try:
-            future.set_result(function(*args, **kwargs))
+            with exits_as_errors():
+                future.set_result(function(*args, **kwargs))
         except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+@contextlib.contextmanager
+def exits_as_errors() -> Iterator[None]:
+    """Around a user's code, which may call sys.exit() or await a task that it has cancelled."""
+    try:
+        yield
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        if isinstance(error, asyncio.CancelledError) and _being_cancelled():
+            raise
+        # A future cannot hold a StopIteration, and takes the other for its own cancellation.
+        if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
+            raise
+        raise PluginExited(f"a plug-in raised {error!r}:\n{traceback.format_exc().rstrip()}") from None
+
+
+def _being_cancelled() -> bool:
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # no event loop runs on this thread
+        return False
+    return bool(task and task.cancelling())
 
 
 async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:

@@ -1,8 +1,16 @@
 """The failures that are explained to the user in one message, without a traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
+from slimerl.credentials import masked
+
 
 class SlimerlError(Exception):
     """A run cannot go on. The command exits with status 1."""
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class UsageError(SlimerlError):
@@ -15,3 +23,20 @@ class WorkerDied(SlimerlError):
 
 class Terminated(SlimerlError):
     """SIGTERM ended the run, after a save. The command exits with status 143."""
+
+
+class EnginesFailed(SlimerlError):
+    """No engine can finish a request. It ends the run, also when it passes through a plug-in."""
+
+
+class PluginExited(SlimerlError):
+    """A plug-in raised what would otherwise end the process quietly, or pass for a cancellation."""
+
+
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    """A full disk or a missing permission becomes one message."""
+    try:
+        yield
+    except OSError as error:
+        raise SlimerlError(f"cannot write {path}: {error.strerror or error}") from None

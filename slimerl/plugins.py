@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.compat.modules import provide_slime
+from slimerl.concurrency import exits_as_errors
 from slimerl.config.options import Config, flag
 from slimerl.errors import UsageError
 
@@ -40,6 +41,18 @@ CALLS = {
     "custom_megatron_before_train_step_hook_path": "args rollout_id step_id model optimizer scheduler",
     "custom_update_weight_post_write_path": "args version_dir engines",
 }
+# The hooks that may be an `async def`. Any other would return a coroutine, and never run.
+AWAITED = {
+    "rollout_function_path",
+    "eval_function_path",
+    "custom_generate_function_path",
+    "custom_rm_path",
+    "dynamic_sampling_filter_path",
+    "rollout_sample_filter_path",
+    "rollout_all_samples_process_path",
+}
+
+plugin_files: set[str] = set()  # of those loaded so far
 
 
 @cache
@@ -50,8 +63,13 @@ def load_function(path: str) -> Any:
         sys.path.append(os.getcwd())
     file, _, name = path.rpartition(":")
     if file.endswith(".py"):
-        return getattr(_load_file(Path(file).resolve()), name)
-    return pkgutil.resolve_name(path)
+        function = getattr(_load_file(Path(file).expanduser().resolve()), name)
+    else:
+        function = pkgutil.resolve_name(path)
+    module = inspect.getmodule(function)
+    if module and module.__name__.partition(".")[0] not in ("slimerl", "slime"):
+        plugin_files.add(str(getattr(module, "__file__", "")))
+    return function
 
 
 def hook(path: str | None) -> Callable[..., Any] | None:
@@ -60,7 +78,8 @@ def hook(path: str | None) -> Callable[..., Any] | None:
 
 async def settle(result: Any) -> Any:
     """The result of a hook that may or may not be a coroutine function."""
-    return await result if inspect.isawaitable(result) else result
+    with exits_as_errors():
+        return await result if inspect.isawaitable(result) else result
 
 
 def check_plugins(config: Config) -> None:
@@ -73,10 +92,17 @@ def check_plugins(config: Config) -> None:
 def check_plugin(option: str, path: str) -> None:
     try:
         function = load_function(path)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if path.startswith("slime.") and isinstance(error, ModuleNotFoundError | AttributeError):
+            raise UsageError(
+                f"{flag(option)} {path} cannot be loaded: it is not among the stand-ins for slime that "
+                "docs/plugins.md lists; copy it into a file of your own"
+            ) from error
         raise UsageError(
             f"{flag(option)} {path} cannot be loaded: {type(error).__name__}: {error}"
         ) from error
+    if inspect.iscoroutinefunction(function) and option not in AWAITED:
+        raise UsageError(f"{flag(option)} {path} is never awaited, so it must be a plain `def`")
     names = CALLS[option].split()
     keywords = {name[:-1]: None for name in names if name.endswith("=")}
     try:

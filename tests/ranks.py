@@ -8,6 +8,7 @@ import os
 import pickle
 import tempfile
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 from slimerl.backend import PassResult, TrainerSetup
@@ -23,12 +24,27 @@ TP, PP, CP, EP = (
 BASE = "--device cpu --load-debug-rollout-data unused --lr 1e-3 --adam-eps 1e-6 --lr-decay-style constant"
 
 
-def train(model, flags, rollouts, export=None, *, weights=None, resume=None, first=0, save=None):
-    """Returns each step's metrics; a rollout's last step also has the rollout's. `first` is a rollout id."""
+def train(model, flags, rollouts, export=None, *, weights=None, resume=None, first=0, save=None, probes=None):
+    """Returns each step's metrics; a rollout's last step also has the rollout's. `first` is a rollout id.
+
+    With `probes`, the log-prob gap is judged as in a run with engines.
+    """
     setup = set_up(model, flags, first + len(rollouts), weights, resume)
+    if probes is not None:
+        setup = replace(
+            setup, plan=replace(setup.plan, trainer=replace(setup.plan.trainer, max_logprob_gap=5e-3))
+        )
     trainer = setup.plan.trainer
     return on_ranks(
-        len(trainer.slots), _train, setup, rollouts, first, trainer.steps_per_rollout, export, save
+        len(trainer.slots),
+        _train,
+        setup,
+        rollouts,
+        first,
+        trainer.steps_per_rollout,
+        export,
+        save,
+        probes or (),
     )
 
 
@@ -100,7 +116,7 @@ class _EveryRankDrives:
         return functools.reduce(PassResult.add, results)
 
 
-def _train(setup, rollouts, first, steps, export, save):
+def _train(setup, rollouts, first, steps, export, save, probes):
     from slimerl.loops.update import Update
     from slimerl_megatron.rank import Rank
 
@@ -109,7 +125,7 @@ def _train(setup, rollouts, first, steps, export, save):
         update = Update(
             setup.config, setup.plan, setup.args, _EveryRankDrives(rank), metrics.append, i, i * steps
         )
-        _, summary = asyncio.run(update.run(samples))
+        _, summary = asyncio.run(update.run(samples, probes))
         metrics[-1] |= summary
         if (every := setup.config.model.ref_update_interval) and (i + 1) % every == 0:
             rank.refresh_reference()

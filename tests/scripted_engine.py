@@ -53,15 +53,16 @@ class ScriptedEngine:
     tokens_per_second: over all requests together, as on a busy GPU.
     statuses: the next requests to /generate get these errors.
     silent: no route answers.
+    disk_seconds: how long an update from disk takes.
     """
 
     def __init__(self, tokens_per_second=None, context=512, record=True):
         self.tokens_per_second, self.context, self.record = tokens_per_second, context, record
         self.next_token = lambda ids, rng=random.Random(0): rng.choice(LETTERS)  # noqa: B008
         self.hold = lambda job: False
-        self.statuses, self.silent = [], False
+        self.statuses, self.silent, self.disk_seconds = [], False, 0
         self.requests, self.running, self.held, self.aborted = [], {}, set(), 0
-        self.released = set()
+        self.released, self.info = set(), {"tp_size": 1, "max_req_input_len": context - 6}
         self.version, self.port, self._clock, self._runner = "default", 0, 0.0, None
 
     @property
@@ -120,10 +121,14 @@ class ScriptedEngine:
             case "update_weight_version":
                 self.version = body["new_version"]
             case "server_info":
-                return web.json_response({"tp_size": 1, "max_req_input_len": self.context - 6})
+                return web.json_response(self.info)
             case "model_info":
                 return web.json_response({"weight_version": self.version})
-            case "update_weights_from_disk" | "health" | "health_generate":
+            case "update_weights_from_disk":  # SGLang's one scheduler loop answers nothing meanwhile
+                self.silent = bool(self.disk_seconds)
+                await asyncio.sleep(self.disk_seconds)
+                self.silent = False
+            case "health" | "health_generate":
                 pass
             case _:
                 raise web.HTTPNotFound

@@ -3,6 +3,7 @@
 Under context parallelism, blocks of nodes are dealt to the ranks in turn, and keys and values are gathered.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,10 @@ from slimerl_megatron.rope import rotate
 FLEX_BLOCK = 128
 # Trees are padded to whole blocks, which the compiler cannot know. Saying so makes attention a third faster.
 FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}
+# torch gives every card of compute capability 8.x the A100's tiles, but most have far less shared memory.
+A100_SHARED_MEMORY = 163 * 1024
+SMALL_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "num_stages": 2}
+SMALL_TILES |= {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32}
 SDPA_QUERIES = 256
 
 type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [tokens, heads, head_dim]
@@ -118,9 +123,15 @@ def _flex(tree: Tree, deal: Deal, window: int | None, device: torch.device) -> A
         torch._dynamo.maybe_mark_dynamic(table, list(range(2, table.ndim)))
     for column in (ends, positions):
         torch._dynamo.maybe_mark_dynamic(column, 0)
-    return lambda query, key, value: _flex_kernel(
-        query, key, value, tables=tables, ends=ends, positions=positions, deal=deal, window=window
+    card: Any = torch.cuda.get_device_properties(device)
+    options = flex_options(card.shared_memory_per_block_optin)
+    return functools.partial(
+        _flex_kernel, tables=tables, ends=ends, positions=positions, deal=deal, window=window, options=options
     )
+
+
+def flex_options(shared_memory: int) -> dict[str, Any]:
+    return FLEX_OPTIONS | (SMALL_TILES if shared_memory < A100_SHARED_MEMORY else {})
 
 
 @fused
@@ -134,6 +145,7 @@ def _flex_kernel(
     positions: Tensor,
     deal: Deal,
     window: int | None,
+    options: Any,
 ) -> Tensor:
     def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         if deal.ranks > 1:
@@ -143,7 +155,7 @@ def _flex_kernel(
 
     mask = BlockMask((len(query), len(key)), *tables, (FLEX_BLOCK, FLEX_BLOCK), visible)  # type: ignore[call-arg,arg-type]
     q, k, v = _heads_first(query), _heads_first(key), _heads_first(value)
-    output: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=FLEX_OPTIONS)
+    output: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
     return _tokens_first(output)
 
 

@@ -4,8 +4,12 @@ Each rank writes the boxes of the whole tensors that its optimizer owns, and rea
 So nothing is gathered, and any layout reads what any other wrote.
 """
 
+import contextlib
+import errno
 import functools
 import itertools
+import os
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,12 +21,19 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from torch import Size, Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from slimerl.data.checkpoints import sync_files
-from slimerl.errors import UsageError
+from slimerl.data.checkpoints import save_tensors, sync_files
+from slimerl.errors import SlimerlError, UsageError, writing
 from slimerl_megatron.optimizer import Learner
 from slimerl_megatron.shards import EMBEDDING, OUTPUT, VALUE_HEAD, Shard
 
@@ -75,11 +86,20 @@ def _write(boxes: list[Box], common: dict[str, Any], folder: Path, group: Any) -
             process_group=group,
         )
     except dcp.CheckpointException as error:  # a BaseException, which nothing above expects
-        raise OSError(f"cannot write {folder}: {next(iter(error.failures.values()))[0]}") from None
-    sync_files(folder.glob(f"__{dist.get_rank()}_*.distcp"))
-    if dist.get_rank() == 0:
-        torch.save(common, folder / COMMON)
-        save_config(CheckpointingConfig("torch_dist"), folder)
+        raise SlimerlError(f"cannot save {folder}: {_cause(error, folder)}") from None
+    with writing(folder):
+        sync_files(folder.glob(f"__{dist.get_rank()}_*.distcp"))
+        if dist.get_rank() == 0:
+            save_tensors(common, folder / COMMON)
+            save_config(CheckpointingConfig("torch_dist"), folder)
+
+
+def _cause(error: dcp.CheckpointException, folder: Path) -> str:
+    """torch hides a full disk behind a failed check of its own."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(folder).free < 2**20:
+            return os.strerror(errno.ENOSPC)
+    return str(next(iter(error.failures.values()))[0])
 
 
 def load_weights(shards: list[Shard], folder: Path) -> None:
@@ -198,6 +218,16 @@ class _SavePlanner(dcp.DefaultSavePlanner):
             for box in self.boxes.values()
         ]
         return SavePlan(items)
+
+    def create_global_plan(self, plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        """torch would compare every pair of a tensor's boxes, for minutes with many experts. A sum of their
+        sizes also finds a box that is missing or written twice."""
+        self.global_plan, self.metadata = create_default_global_save_plan(self._dedup_save_plans(plans))
+        for key, stored in self.metadata.state_dict_metadata.items():
+            assert isinstance(stored, TensorStorageMetadata)
+            if (count := sum(chunk.sizes.numel() for chunk in stored.chunks)) != stored.size.numel():
+                raise ValueError(f"the ranks hold {count} elements of {key}, which is {tuple(stored.size)}")
+        return self.global_plan, self.metadata
 
     def resolve_data(self, item: WriteItem) -> Tensor:
         # A view would drag its whole storage into the file.

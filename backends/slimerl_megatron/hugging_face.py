@@ -12,78 +12,98 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from slimerl.config.hub import INDEX, SINGLE, weight_files
+from slimerl.data import export_folder
 from slimerl.data.checkpoints import sync_files
-from slimerl.errors import UsageError
+from slimerl.errors import SlimerlError, UsageError
 from slimerl_megatron.shards import Shard
 
-INDEX = "model.safetensors.index.json"
-COMPANIONS = ("*token*", "*.jinja", "chat_template*", "generation_config.json", "vocab.*", "merges.txt")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HUB_TOKENS = {"token", "use_auth_token"}  # some versions of transformers saved these arguments
 
 
 @torch.no_grad()
 def load(shards: list[Shard], folder: Path) -> None:
     """Reads only this rank's slices."""
     with contextlib.ExitStack() as stack:
-        files: dict[str, Any] = {}
-        for path in _weight_files(folder):
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except (OSError, SafetensorError) as error:
-                raise UsageError(f"cannot read {path}: {error}") from None
-            files |= dict.fromkeys(file.keys(), file)
+        tensors = _open_tensors(folder, stack)
+        tied_head = tensors.get(HEAD) if shards[0].model.tied else None
+        if tied_head is not None:
+            tensors.setdefault(EMBEDDING, tied_head)
         for shard in shards:
             for piece in shard.hugging_face():
-                if piece.name not in files:
+                if (stored := tensors.get(piece.name)) is None:
                     raise UsageError(f"{folder} has no tensor {piece.name}")
-                stored = files[piece.name].get_slice(piece.name)
                 if tuple(stored.get_shape()) != piece.shape:
                     raise UsageError(
                         f"{piece.name} in {folder} is {stored.get_shape()}; config.json says {piece.shape}"
                     )
-                piece.data.copy_(stored[piece.box].reshape(piece.data.shape))
+                values = stored[piece.box]
+                if piece.name == EMBEDDING and tied_head and not torch.equal(tied_head[piece.box], values):
+                    raise UsageError(
+                        f"{folder} has a {HEAD} that differs from its embedding, though config.json ties the "
+                        "two; to train that head, set tie_word_embeddings to false"
+                    )
+                piece.data.copy_(values.reshape(piece.data.shape))
 
 
-def export(buckets: Iterable[dict[str, Tensor]], count: int, source: Path, folder: Path) -> None:
-    """One file for each bucket. An earlier export is replaced only once this one is whole."""
-    staging = folder / ".incomplete"
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    places: dict[str, str] = {}
-    size, dtype = 0, ""
-    for i, tensors in enumerate(buckets):
-        name = "model.safetensors" if count == 1 else f"model-{i + 1:05}-of-{count:05}.safetensors"
-        save_file(
-            {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()},
-            staging / name,
-            {"format": "pt"},
-        )
-        sync_files([staging / name])
-        places |= dict.fromkeys(tensors, name)
-        size += sum(tensor.nbytes for tensor in tensors.values())
-        dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
-    if count > 1:
-        (staging / INDEX).write_text(
-            json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
-        )
+def export(
+    buckets: Iterable[dict[str, Tensor]], count: int, source: Path, folder: Path, end_token: int | None
+) -> None:
+    """One file for each bucket. `end_token` is one that the model was trained to end its turns with."""
+    with export_folder.replacing(folder) as staging:
+        places: dict[str, str] = {}
+        size, dtype = 0, ""
+        for i, tensors in enumerate(buckets):
+            name = SINGLE if count == 1 else f"model-{i + 1:05}-of-{count:05}.safetensors"
+            copies = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
+            try:
+                save_file(copies, staging / name, {"format": "pt"})
+            except SafetensorError as error:
+                raise SlimerlError(f"cannot write {folder}: {error}") from None
+            sync_files([staging / name])
+            places |= dict.fromkeys(tensors, name)
+            size += sum(tensor.nbytes for tensor in tensors.values())
+            dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
+        if count > 1:
+            _write_json(staging / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+        _copy_settings(source, staging, dtype, end_token)
+        sync_files(staging.rglob("*"))
+
+
+def _copy_settings(source: Path, folder: Path, dtype: str, end_token: int | None) -> None:
     config = json.loads((source / "config.json").read_bytes())
     config.pop("torch_dtype", None)
-    (staging / "config.json").write_text(json.dumps(config | {"dtype": dtype}, indent=2))
-    for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
-        shutil.copyfile(path, staging / path.name)
-    for old in folder.glob("model*.safetensors*"):
-        old.unlink()
-    for new in staging.iterdir():
-        new.replace(folder / new.name)
-    staging.rmdir()
+    _write_json(folder / "config.json", config | {"dtype": dtype})
+    for name in (*export_folder.tokenizer_files(source), "generation_config.json"):
+        if (source / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, folder / name)
+    for path in folder.glob("*_config.json"):
+        if HUB_TOKENS & (settings := json.loads(path.read_bytes())).keys():
+            _write_json(path, settings)
+    if end_token is not None:
+        path = folder / "generation_config.json"
+        settings = json.loads(path.read_bytes()) if path.exists() else {}
+        known = settings.get("eos_token_id", config.get("eos_token_id"))
+        known = known if isinstance(known, list) else [] if known is None else [known]
+        if end_token not in known:
+            _write_json(path, settings | {"eos_token_id": [end_token, *known]})
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / INDEX).exists():
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps({key: values[key] for key in values if key not in HUB_TOKENS}, indent=2))
+
+
+def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for path in weight_files(folder):
         try:
-            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-        except (ValueError, KeyError) as error:
-            raise UsageError(f"cannot read {folder / INDEX}: {error!r}") from None
-        return [folder / name for name in sorted(names)]
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
-    raise UsageError(f"{folder} has no .safetensors file, and weights in other formats are not read")
+            file = stack.enter_context(safe_open(path, "pt"))
+        except (OSError, SafetensorError) as error:
+            raise UsageError(f"cannot read {path}: {error}") from None
+        names = file.keys()
+        if (twice := tensors.keys() & names) and not (folder / INDEX).exists():
+            raise UsageError(f"{folder} has {min(twice)} in two files, and no {INDEX} to say which counts")
+        tensors |= {name: file.get_slice(name) for name in names}
+    return tensors

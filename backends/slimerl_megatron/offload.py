@@ -14,17 +14,30 @@ class Offloader:
 
         self.saver = torch_memory_saver
         self.saver.retain_cpu_backup = keep_host_buffers  # pinning them anew takes seconds each time
-        moved = set()
-        for tag, each in tensors.items():
-            for storage in (tensor.untyped_storage() for tensor in each if tensor.is_cuda):
-                if storage.data_ptr() in moved:
-                    continue
-                # Resizing moves a storage into the region while all views of it stay valid. This way the
-                # region holds nothing that Megatron allocated only in passing.
-                with self.saver.region(tag, enable_cpu_backup=tag != "gradients"):
-                    storage.resize_(storage.nbytes() + 1)
-                moved.add(storage.data_ptr())
-                torch.cuda.empty_cache()
+        storages = {
+            tag: {x.untyped_storage().data_ptr(): x.untyped_storage() for x in each if x.is_cuda}
+            for tag, each in tensors.items()
+        }
+        # Resizing moves a storage into a region while all views of it stay valid, so the region holds nothing
+        # that Megatron allocated only in passing. A storage exists twice while it moves. The gradients, which
+        # are the largest and hold nothing yet, make room for that.
+        gradients = [(storage, storage.nbytes()) for storage in storages.pop("gradients").values()]
+        for storage, _ in gradients:
+            storage.resize_(0)
+        moved: set[int] = set()
+        for tag, by_address in storages.items():
+            for address in by_address.keys() - moved:  # an optimizer may work on the weights themselves
+                self._move(by_address[address], by_address[address].nbytes() + 1, tag)
+            moved |= by_address.keys()
+        for storage, size in gradients:
+            self._move(storage, size, "gradients")
+        for tensor in tensors["gradients"]:
+            tensor.zero_()
+
+    def _move(self, storage: torch.UntypedStorage, size: int, tag: str) -> None:
+        torch.cuda.empty_cache()
+        with self.saver.region(tag, enable_cpu_backup=tag != "gradients"):
+            storage.resize_(size)
 
     def sleep(self, part: Part) -> None:
         torch.cuda.synchronize()

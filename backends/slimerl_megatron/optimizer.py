@@ -14,16 +14,21 @@ from slimerl.config.options.training import OptimizerOptions
 from slimerl.errors import SlimerlError
 
 
+def distribute(network: Any) -> DistributedDataParallel:
+    """Moves the parameters into one buffer, as zeros, beside one for their gradients."""
+    for parameter in network.parameters():  # emptied first, or the weights would exist twice
+        strides = [0] * parameter.ndim
+        parameter.data = parameter.data.new_empty_strided(parameter.shape, strides).zero_()
+    torch.cuda.empty_cache()
+    settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+    return DistributedDataParallel(network.config, settings, network)
+
+
 class Learner:
     def __init__(
-        self, network: Any, options: OptimizerOptions, lr: float, total_steps: int, on_host: bool
+        self, ddp: Any, options: OptimizerOptions, lr: float, total_steps: int, on_host: bool
     ) -> None:
-        settings = network.config
-        self.ddp = DistributedDataParallel(
-            settings,
-            DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True),
-            network,
-        )
+        self.ddp, settings = ddp, ddp.config
         self.optimizer = get_megatron_optimizer(
             OptimizerConfig(
                 lr=lr,

@@ -17,12 +17,13 @@ from slimerl.backend import Part, PassResult, Role, Step, TensorInfo, TrainerSet
 from slimerl.batching.sequence import MicroBatch
 from slimerl.config.architecture import Architecture
 from slimerl.config.hub import read_architecture
+from slimerl.errors import writing
 from slimerl.plugins import hook
 from slimerl_megatron import checkpoint, device, hugging_face
 from slimerl_megatron.model import build_model
 from slimerl_megatron.objectives import Objectives
 from slimerl_megatron.offload import Offloader
-from slimerl_megatron.optimizer import Learner
+from slimerl_megatron.optimizer import Learner, distribute
 from slimerl_megatron.packed import Packed
 from slimerl_megatron.passes import run_pass
 from slimerl_megatron.rope import Rope
@@ -72,13 +73,14 @@ class Rank:
         self.links: dict[str, Link] = {}
         self.routes: dict[tuple[int, int], dict[int, Tensor]] = {}  # recorded, by step and micro-batch
         self.policy_steps = 0
+        self.start_peak = {"start_" + name: x for name, x in device.take_peak_memory(self.device).items()}
 
     def data_parallel_rank(self) -> int:
         return parallel_state.get_data_parallel_rank()
 
     def score(self, role: Role, step: Step, batches: list[MicroBatch]) -> PassResult:
         model, objectives = self.models[role], self._objectives(role, step)
-        if before := hook(self.config.plugins.custom_megatron_before_log_prob_hook_path):
+        if not step.probe and (before := hook(self.config.plugins.custom_megatron_before_log_prob_hook_path)):
             before(self.setup.args, [model.network], STORE_PREFIXES[role])
         objective = objectives.values if role == "critic" else objectives.log_probs
         return run_pass(model.network, self._pack(role, step, batches), len(batches), objective, train=False)
@@ -105,7 +107,8 @@ class Rank:
             result = run_pass(
                 learner.ddp, self._pack(role, step, batches), len(batches), objective, train=True
             )
-            result.stats = learner.finish() | device.take_peak_memory(self.device)
+            result.stats = learner.finish() | device.take_peak_memory(self.device) | self.start_peak
+            self.start_peak = {}
             device.synchronize(self.device)
         if role == "policy":
             self.routes = {key: routes for key, routes in self.routes.items() if key[0] > step.number}
@@ -144,7 +147,8 @@ class Rank:
     def export(self, folder: Path) -> None:
         buckets = self.gathered.stream()
         if dist.get_rank() == 0:
-            hugging_face.export(buckets, len(self.gathered.contents), self.setup.hf_folder, folder)
+            count, setup = len(self.gathered.contents), self.setup
+            hugging_face.export(buckets, count, setup.hf_folder, folder, setup.end_token)
         for _ in buckets:  # the other ranks only take part in gathering
             pass
         self.gathered.release()
@@ -182,20 +186,25 @@ class Rank:
         architecture = read_architecture(folder) if hugging and role == "teacher" else setup.plan.model
         dtype = getattr(torch, setup.plan.dtype)
         network = build_model(architecture, self.config, self.plan.parallel, dtype, critic=role == "critic")
+        ddp = distribute(network) if role in ("policy", "critic") else None
         for parameter in network.parameters():
             parameter.data.zero_()  # the vocabulary's padding is in no checkpoint
-        (hugging_face.load if hugging else checkpoint.load_weights)(shards(network, architecture), folder)
-        learner = None
-        if role in ("policy", "critic"):
-            lr = options.critic_lr if role == "critic" and options.critic_lr is not None else options.lr
-            learner = Learner(network, options, lr, setup.total_steps, self.plan.optimizer_on_host)
-        # Wrapping moved the parameters into one buffer, so the views are taken anew.
         model = Model(
-            architecture, network, Rope(architecture, self.device), shards(network, architecture), learner
+            architecture, network, Rope(architecture, self.device), shards(network, architecture), None
         )
-        if learner and role in setup.resumed:
-            checkpoint.load_optimizer(model.shards, learner, folder)
+        (hugging_face.load if hugging else checkpoint.load_weights)(model.shards, folder)
+        self._wait_for_readers()
+        if ddp:
+            lr = options.critic_lr if role == "critic" and options.critic_lr is not None else options.lr
+            model.learner = Learner(ddp, options, lr, setup.total_steps, self.plan.optimizer_on_host)
+            if role in setup.resumed:
+                checkpoint.load_optimizer(model.shards, model.learner, folder)
+                self._wait_for_readers()
         return model
+
+    def _wait_for_readers(self) -> None:
+        """A slow disk has --trainer-timeout. Megatron's next collective would have a far shorter deadline."""
+        dist.barrier(self.save_group)
 
     def _offloader(self) -> Offloader:
         learners = [model.learner for model in self.models.values() if model.learner]
@@ -221,7 +230,7 @@ class Rank:
             batch = Packed(sequences, model.architecture, self.plan, model.rope, self.device)
             if role == "policy" and algorithm.use_rollout_routing_replay:
                 batch.params.routes = batch.engine_routes(model.architecture)
-            elif role == "policy" and algorithm.use_routing_replay:
+            elif role == "policy" and algorithm.use_routing_replay and not step.probe:
                 batch.params.routes = self.routes.setdefault((step.number, i), {})
             yield batch
 
@@ -244,4 +253,5 @@ class Rank:
             return
         with torch.profiler.profile() as trace:
             yield
-        trace.export_chrome_trace(str(self.setup.run_dir / f"trace-rank-{dist.get_rank()}.json"))
+        with writing(path := self.setup.run_dir / f"trace-rank-{dist.get_rank()}.json"):
+            trace.export_chrome_trace(str(path))

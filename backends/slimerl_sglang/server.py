@@ -1,4 +1,6 @@
-"""Starts an SGLang server: `python -m slimerl_sglang.server FLAGS`, or `--check FLAGS` to only check them.
+"""Starts an SGLang server: `python -m slimerl_sglang.server FLAGS`, or only checks its flags.
+
+`--check NAMES FLAGS` does the latter, and also checks that the flags in NAMES exist.
 
 SGLang logs its own key and returns it from /server_info, so it is never told one. Its middleware is.
 """
@@ -57,7 +59,7 @@ def _meet_in_a_file() -> None:
     os.environ.setdefault("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", meeting)
 
 
-def check(argv: list[str]) -> None:
+def check(names: list[str], argv: list[str]) -> None:
     """Exits with the fault as its last line."""
     from sglang.srt.server_args import ServerArgs
 
@@ -68,6 +70,7 @@ def check(argv: list[str]) -> None:
     parser = Parser(allow_abbrev=False)
     ServerArgs.add_cli_args(parser)
     _, unknown = parser.parse_known_args(["--model-path", "unused", *argv])
+    unknown += [f"--{name}" for name in names if f"--{name}" not in parser._option_string_actions]
     if unknown and not unknown[0].startswith("--"):
         sys.exit(f"an --sglang-* flag has one value too many: {unknown[0]}")
     if unknown:
@@ -77,4 +80,4 @@ def check(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    check(sys.argv[2:]) if sys.argv[1:2] == ["--check"] else serve(sys.argv[1:])
+    check(sys.argv[2].split(), sys.argv[3:]) if sys.argv[1:2] == ["--check"] else serve(sys.argv[1:])

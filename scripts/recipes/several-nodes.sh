@@ -8,7 +8,9 @@ source "$ROOT/scripts/models/qwen3-30B-A3B.sh"
 : "${MODEL:?set MODEL to the folder of the checkpoint}" "${OUT:?set OUT to a folder that all nodes share}"
 : "${DATA:?set DATA to a JSONL or Parquet file with the columns prompt and label}"
 
-SUBMIT=(ray job submit --address "${RAY_DASHBOARD:-http://127.0.0.1:8265}" --)
+# `ray job stop` would kill the job 3 s after its SIGTERM, too soon to finish a step and save.
+SUBMIT=(ray job submit --address "${RAY_DASHBOARD:-http://127.0.0.1:8265}"
+    --runtime-env-json '{"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "1800"}}' --)
 [[ " $* " == *" --dry-run "* ]] && SUBMIT=()  # a dry run needs no cluster
 
 exec "${SUBMIT[@]}" "$(command -v "${PYTHON:-python}")" "$ROOT/train_async.py" "${MODEL_ARGS[@]}" \

@@ -20,17 +20,30 @@ class Trajectory:
     values: Array | None = None  # [tokens]
 
 
-def centred(rewards: Array, options: AlgorithmOptions) -> Array:
-    return rewards - rewards.mean()
+@dataclass(frozen=True)
+class GroupRewards:
+    pieces: Array  # [pieces]
+    means: Array  # [trajectories]: of each one's pieces
+    owner: Array  # [pieces]: the trajectory of each
 
 
-def standardised(rewards: Array, options: AlgorithmOptions) -> Array:
-    scale = 1.0 if options.disable_grpo_std_normalization else rewards.std(ddof=1) + 1e-6
-    return centred(rewards, options) / scale
+def centred(group: GroupRewards, options: AlgorithmOptions) -> Array:
+    return group.pieces - group.means.mean()
 
 
-def leave_one_out(rewards: Array, options: AlgorithmOptions) -> Array:
-    return centred(rewards, options) * len(rewards) / (len(rewards) - 1)
+def standardised(group: GroupRewards, options: AlgorithmOptions) -> Array:
+    if options.disable_grpo_std_normalization:
+        return centred(group, options)
+    between = group.means.var(ddof=1) if len(group.means) > 1 else 0.0
+    squares = (group.pieces - group.means[group.owner]) ** 2
+    within = (np.bincount(group.owner, squares) / np.bincount(group.owner)).mean()
+    return centred(group, options) / (np.sqrt(between + within) + 1e-6)
+
+
+def leave_one_out(group: GroupRewards, options: AlgorithmOptions) -> Array:
+    if len(group.means) == 1:
+        return centred(group, options)
+    return group.pieces - (group.means.sum() - group.means[group.owner]) / (len(group.means) - 1)
 
 
 def outcome(trajectory: Trajectory, options: AlgorithmOptions) -> tuple[Array, Array]:
@@ -53,7 +66,7 @@ def gae(trajectory: Trajectory, options: AlgorithmOptions) -> tuple[Array, Array
 
 @dataclass(frozen=True)
 class Estimator:
-    baseline: Callable[[Array, AlgorithmOptions], Array] | None  # over a group's rewards
+    baseline: Callable[[GroupRewards, AlgorithmOptions], Array] | None
     credit: Callable[[Trajectory, AlgorithmOptions], tuple[Array, Array]]  # advantages and returns
     whiten: bool = False
 
@@ -69,18 +82,26 @@ ESTIMATORS = {
 }
 
 
-def subtract_baselines(rewards: Array, groups: list[int], options: AlgorithmOptions) -> Array:
-    """One reward and one group id for each trajectory. A group of equal rewards gets exact zeros."""
+def subtract_baselines(
+    rewards: Array, groups: list[int], options: AlgorithmOptions, trajectories: Array | None = None
+) -> Array:
+    """Each piece's reward, less its group's baseline. A group of equal rewards gets exact zeros.
+
+    A trajectory counts once in the baseline, with the mean of its pieces. By default each has one piece.
+    """
     baseline = ESTIMATORS[options.advantage_estimator].baseline
     if baseline is None or options.disable_rewards_normalization:
         return rewards
+    trajectories = np.arange(len(rewards)) if trajectories is None else trajectories
     members = defaultdict(list)
     for i, group in enumerate(groups):
         members[group].append(i)
     result = np.zeros(len(rewards))
-    for group_members in members.values():
-        if np.ptp(rewards[group_members]) > 0:
-            result[group_members] = baseline(rewards[group_members], options)
+    for places in members.values():
+        if np.ptp(pieces := rewards[places]) > 0:
+            _, owner = np.unique(trajectories[places], return_inverse=True)
+            means = np.bincount(owner, pieces) / np.bincount(owner)
+            result[places] = baseline(GroupRewards(pieces, means, owner), options)
     return result
 
 
@@ -92,9 +113,12 @@ def whiten(advantages: list[Array]) -> list[Array]:
     return [(each - mean) / scale for each in advantages]
 
 
-def overlong_penalty(length: int, limit: int, options: AlgorithmOptions) -> float:
-    buffer = options.overlong_buffer_len
-    return options.overlong_penalty * min(max(length - (limit - buffer), 0) / buffer, 1.0) if buffer else 0.0
+def overlong_penalty(length: int, room: int, options: AlgorithmOptions) -> float:
+    """`room` is the most tokens that this response could have had."""
+    buffer = min(options.overlong_buffer_len or 0, room)
+    return (
+        options.overlong_penalty * min(max(length - (room - buffer), 0) / buffer, 1.0) if buffer > 0 else 0.0
+    )
 
 
 def _token_rewards(trajectory: Trajectory) -> Array:

@@ -14,20 +14,15 @@ def assign_advantages(
 ) -> np.ndarray:
     """Writes the columns "advantages" and "returns", and returns each sequence's reward after the baseline.
 
-    A trajectory counts once, with the mean reward of its pieces. `final` rewards get no baseline.
+    `final` rewards get no baseline.
     """
     estimator = ESTIMATORS[options.advantage_estimator]
     penalties = [_penalty(sequence, options) for sequence in sequences]
-    _, first, owner = np.unique([s.trajectory for s in sequences], return_index=True, return_inverse=True)
-    # Averaging the differences to the first piece is exact when the pieces agree.
-    means = rewards[first] + np.bincount(owner, rewards - rewards[first][owner]) / np.bincount(owner)
-    totals = np.zeros(len(first))
+    _, owner = np.unique([s.trajectory for s in sequences], return_inverse=True)
     if estimator.credit is outcome:  # the others charge the KL token by token
-        totals += np.bincount(owner, [penalty.sum() for penalty in penalties])
-    if final:
-        rewards = rewards - totals[owner]
-    else:
-        rewards = subtract_baselines(means - totals, [sequences[i].group for i in first], options)[owner]
+        rewards = rewards - np.bincount(owner, [penalty.sum() for penalty in penalties])[owner]
+    if not final:
+        rewards = subtract_baselines(rewards, [sequence.group for sequence in sequences], options, owner)
 
     advantages = []
     for sequence, reward, penalty in zip(sequences, rewards, penalties, strict=True):

@@ -18,7 +18,7 @@ from typing import Any
 from slimerl.backend import SERVER, TRAINER
 from slimerl.cluster import warden
 from slimerl.config.hardware import Hardware, Node, this_node
-from slimerl.errors import SlimerlError
+from slimerl.errors import SlimerlError, writing
 
 START_SECONDS = 120
 PRIVATE = {
@@ -41,7 +41,7 @@ def private_cluster(cpus: int, gpus: int, log: Path) -> Iterator[None]:
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     home = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": _import_path()}
     command = [sys.executable, "-m", "slimerl.cluster.head", str(scratch), str(cpus), str(gpus)]
-    with log.open("ab") as output, _sigterm_blocked():
+    with writing(log), log.open("ab") as output, _sigterm_blocked():
         head = warden.start(
             command, str(scratch), env=os.environ | PRIVATE | home, stdout=output, stderr=output
         )
@@ -110,18 +110,19 @@ def shared_hardware() -> Hardware:
 
     alive = [node for node in ray.nodes() if node["Alive"]]
     nodes = [
-        Node(
-            node["NodeManagerAddress"],
-            *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU", "memory")),
-        )
+        Node(node["NodeManagerAddress"], _amount(node, "CPU"), _amount(node, "GPU"), _amount(node, "memory"))
         for node in alive
     ]
     largest = Hardware(tuple(nodes)).largest
     if largest.gpus:  # Ray does not know a GPU's memory
         ask = ray.remote(this_node).options(num_cpus=0, resources={f"node:{largest.address}": 0.001})
-        memory = ray.get(ask.remote(), timeout=START_SECONDS).gpu_memory
-        nodes = [replace(node, gpu_memory=memory) for node in nodes]
+        seen = ray.get(ask.remote(), timeout=START_SECONDS)
+        nodes = [replace(node, gpu_memory=seen.gpu_memory, gpu_name=seen.gpu_name) for node in nodes]
     return Hardware(tuple(nodes), shared=True)
+
+
+def _amount(node: dict[str, Any], resource: str) -> int:
+    return int(node["Resources"].get(resource, 0))
 
 
 def _import_path() -> str:

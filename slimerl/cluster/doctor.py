@@ -12,7 +12,7 @@ from slimerl.config.describe import describe, fits, shortage
 from slimerl.config.flags import parse, split_flags
 from slimerl.config.hardware import GIB, Hardware, this_machine
 from slimerl.config.options import Config
-from slimerl.config.plan import Environment, Reservation, dtype_on
+from slimerl.config.plan import Environment, Plan, Reservation, dtype_on
 from slimerl.config.preview import Preview
 from slimerl.errors import UsageError
 from slimerl.tracking import console
@@ -31,12 +31,13 @@ def doctor(argv: list[str]) -> None:
             print(
                 f"node {node.address}: {node.gpus} GPUs, {node.cpus} CPUs, {node.host_memory / GIB:.0f} GiB"
             )
-        reservation = _of_job(config, hardware) if for_a_job else _of_everything(config, hardware)
+        plan = _plan_of_job(config, hardware) if for_a_job else None
+        reservation = plan.reservation if plan else _of_everything(config, hardware)
         if not hardware.shared:
             stack.enter_context(
                 private_cluster(max(len(reservation.slots), 1), hardware.gpus, logs / "ray.log")
             )
-        findings = asyncio.run(_examine(config, reservation, logs)) if reservation.slots else {}
+        findings = asyncio.run(_examine(config, plan, reservation, logs)) if reservation.slots else {}
     for place, found in findings.items():
         capability = " (compute capability {}.{})".format(*found.capability) if found.capability else ""
         print(
@@ -50,12 +51,12 @@ def doctor(argv: list[str]) -> None:
     print(f"ok: an all-reduce over {len(findings)} rank(s) gave the right sum")
 
 
-def _of_job(config: Config, hardware: Hardware) -> Reservation:
+def _plan_of_job(config: Config, hardware: Hardware) -> Plan:
     plan = Preview(config, bool(config.weights.max_weight_staleness)).plan_for(hardware)
     print(describe(plan))
     if not fits(plan, hardware):
         raise UsageError(shortage(plan, hardware))
-    return plan.reservation
+    return plan
 
 
 def _of_everything(config: Config, hardware: Hardware) -> Reservation:
@@ -68,17 +69,19 @@ def _of_everything(config: Config, hardware: Hardware) -> Reservation:
     return Reservation("cuda", tuple(node.gpus for node in hardware.nodes if node.gpus))
 
 
-async def _examine(config: Config, reservation: Reservation, logs: Path) -> dict[str, Findings]:
+async def _examine(
+    config: Config, plan: Plan | None, reservation: Reservation, logs: Path
+) -> dict[str, Findings]:
     # These import Ray, which reads its settings then.
     from slimerl.cluster.actor_group import ActorGroup, workers
     from slimerl.cluster.placement import place
 
     needed = f"the check needs {len(reservation.slots)} free {reservation.resource}s"
-    async with (
-        place(reservation, config.faults.placement_timeout, lambda: needed) as placement,
-        workers(
-            placement, "preflight", reservation.slots, Environment(config.cluster.train_env_vars), logs
-        ) as members,
-    ):
-        backend = next(iter(config.server_flags.get("attention-backend", ())), None)
-        return await ActorGroup(placement, members, config.faults).form(backend)
+    slots, variables = reservation.slots, config.cluster.train_env_vars
+    async with place(reservation, config.faults.placement_timeout, lambda: needed) as placement:
+        await placement.check_tools(
+            plan.engine_slots if plan else slots, plan.offloaded_slots if plan else slots
+        )
+        async with workers(placement, "preflight", slots, Environment(variables), logs) as members:
+            backend = next(iter(config.server_flags.get("attention-backend", ())), None)
+            return await ActorGroup(placement, members, config.faults).form(backend)

@@ -58,6 +58,11 @@ class EngineProcess:
                 return f"{how}. The end of {log}:\n{await self.placement.ask(slots[0].bundle, 'tail', log)}"
         return None
 
+    async def suspended(self) -> bool:
+        """Whether SIGSTOP holds one of its processes."""
+        asked = (self.placement.ask(slots[0].bundle, "suspended", self.name) for slots in self.parts)
+        return any(await asyncio.gather(*asked))
+
     async def stop(self) -> None:
         with contextlib.suppress(WorkerDied):  # its node took it along
             await asyncio.gather(

@@ -1,6 +1,6 @@
 """The Ray actor that holds one bundle: it knows its node, and keeps the engine processes there."""
 
-import importlib.metadata
+import contextlib
 import os
 import socket
 import subprocess
@@ -14,6 +14,8 @@ import ray
 
 from slimerl.cluster import warden
 from slimerl.cluster.network import LOOPBACK, address_towards, hold_port, interface_variables
+from slimerl.cluster.preflight import missing_tools
+from slimerl.cluster.variables import NodeEnvironment, node_environment
 
 TAIL_LINES = 25
 
@@ -23,8 +25,7 @@ class Site:
     address: str
     gpus: list[str]
     variables: dict[str, str]  # for collectives; those that the node already sets are left out
-    preload: str  # LD_PRELOAD as it is here
-    memory_saver: str  # torch_memory_saver's library
+    environment: NodeEnvironment
 
 
 class Host:
@@ -40,16 +41,10 @@ class Host:
         variables = {
             name: value for name, value in interface_variables(address).items() if name not in os.environ
         }
-        files = importlib.metadata.files("torch_memory_saver") or []
-        libraries = sorted(str(file.locate()) for file in files if file.match("*hook_mode_preload*.so"))
-        library = next((path for path in libraries if "cu13" in Path(path).name), libraries[0])
-        return Site(
-            address,
-            [str(gpu) for gpu in ray.get_gpu_ids()],
-            variables,
-            os.environ.get("LD_PRELOAD", ""),
-            library,
-        )
+        return Site(address, [str(gpu) for gpu in ray.get_gpu_ids()], variables, node_environment())
+
+    def missing_tools(self, preload: dict[str, str] | None, compilers: bool) -> list[str]:
+        return missing_tools(preload, compilers)
 
     def reserve_port(self, name: str, address: str) -> int:
         self.ports[name] = hold_port(address)
@@ -65,6 +60,12 @@ class Host:
     def ending(self, name: str) -> str | None:
         status = self.wardens[name].poll()
         return None if status is None else warden.how_it_ended(status)
+
+    def suspended(self, name: str) -> bool:
+        with contextlib.suppress(psutil.Error):
+            processes = psutil.Process(self.wardens[name].pid).children(recursive=True)
+            return any(self.state(process.pid) == psutil.STATUS_STOPPED for process in processes)
+        return False
 
     def stop(self, name: str) -> None:
         if name in self.wardens:

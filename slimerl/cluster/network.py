@@ -20,12 +20,13 @@ def address_towards(host: str) -> str:
 
 
 def interface_variables(address: str) -> dict[str, str]:
-    """Left alone, gloo picks an interface by the host's name, which often leads to loopback or nowhere."""
+    """Left alone, gloo picks an interface by the host's name, and NCCL the first that it likes."""
     names = [
         name for name, known in psutil.net_if_addrs().items() if any(a.address == address for a in known)
     ]
-    variables = {"SGLANG_HOST_IP": address} | ({"GLOO_SOCKET_IFNAME": names[0]} if names else {})
-    return variables | ({"NCCL_SOCKET_IFNAME": "lo"} if address == LOOPBACK else {})
+    # Without the equals sign, NCCL would take eth1 to mean eth10 as well.
+    interface = {"GLOO_SOCKET_IFNAME": names[0], "NCCL_SOCKET_IFNAME": f"={names[0]}"} if names else {}
+    return {"SGLANG_HOST_IP": address} | interface
 
 
 def hold_port(address: str) -> socket.socket:

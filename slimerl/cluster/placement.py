@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections import ChainMap
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from slimerl.cluster.host import Host, Site
+from slimerl.cluster.variables import process_variables
 from slimerl.config.plan import Environment, Reservation, Slot
 from slimerl.errors import UsageError, WorkerDied
 
@@ -51,11 +54,25 @@ class Placement:
             variables["NCCL_HOSTID"] = name  # NCCL refuses two ranks of one host on one GPU
         else:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(site.gpus[slot.index] for slot in slots if site.gpus)
-        variables |= environment.variables
-        ours = site.memory_saver if environment.memory_saver else None
-        if libraries := [each for each in (ours, variables.get("LD_PRELOAD"), site.preload) if each]:
-            variables["LD_PRELOAD"] = ":".join(dict.fromkeys(libraries))
-        return variables
+        # One value for the whole job: the driver's, or else that of the first node that has one.
+        chosen = ChainMap(os.environ, *(each.environment.variables for each in self.sites))
+        return variables | process_variables(environment, site.environment, chosen)
+
+    async def check_tools(self, engines: Iterable[Slot], offloaded: Iterable[Slot]) -> None:
+        """Refuses a node that cannot compile its engines' kernels, or preload what offloading needs."""
+        compiling, preloading = ({slot.bundle for slot in slots} for slots in (engines, offloaded))
+
+        async def problems(bundle: int) -> list[str]:
+            site = self.sites[bundle]
+            preload = process_variables(Environment({}, memory_saver=True), site.environment, {})
+            found = await self.ask(
+                bundle, "missing_tools", preload if bundle in preloading else None, bundle in compiling
+            )
+            return [f"the node {site.address} {problem}" for problem in found]
+
+        bundles = sorted(compiling | preloading) if self.reservation.device == "cuda" else []
+        if lines := [line for each in await asyncio.gather(*map(problems, bundles)) for line in each]:
+            raise UsageError("\n".join(dict.fromkeys(lines)))
 
     async def host_memory(self) -> dict[str, float]:
         """The fullest node's."""

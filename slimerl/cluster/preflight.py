@@ -1,7 +1,10 @@
 """What is checked on each device, and on the driver's disk, before any model loads."""
 
 import importlib.metadata
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +61,29 @@ def judge(findings: dict[str, Findings], attention_backend: str | None) -> tuple
                 f"/dev/shm has only {found.shared_memory >> 20} MiB free; in Docker, raise --shm-size"
             )
     return errors, list(dict.fromkeys(warnings))
+
+
+def missing_tools(preload: dict[str, str] | None, compilers: bool) -> list[str]:
+    """What this node lacks to start a process with the variables `preload`, and to compile GPU kernels."""
+    problems = []
+    if preload is not None:
+        command = [sys.executable, "-S", "-c", ""]
+        trial = subprocess.run(command, env=os.environ | preload, capture_output=True, text=True, timeout=60)
+        if trial.returncode or "cannot be preloaded" in trial.stderr:
+            problems.append(
+                f"cannot preload torch_memory_saver, which offloading needs: {trial.stderr.strip()}"
+            )
+    if compilers:  # looked for as FlashInfer and SGLang do
+        home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+        nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+        if not shutil.which(nvcc):
+            problems.append(
+                f"has no nvcc at {nvcc}, and an engine compiles kernels: install the CUDA 13 toolkit, "
+                "or set CUDA_HOME"
+            )
+        if not shutil.which(compiler := (os.environ.get("CXX") or "c++").split()[0]):
+            problems.append(f"has no C++ compiler ({compiler}), and an engine compiles kernels: install g++")
+    return problems
 
 
 def _version(package: str) -> str:

@@ -9,13 +9,15 @@ import sys
 from slimerl.backend import KEY_VARIABLE, SERVER
 from slimerl.cluster import warden
 from slimerl.cluster.network import interface_variables
+from slimerl.cluster.preflight import missing_tools
 from slimerl.config.checks import longest_context
+from slimerl.config.environment import server_environment
 from slimerl.config.flags import split_flags
 from slimerl.config.hardware import this_node
 from slimerl.config.hub import local_folder, read_architecture
 from slimerl.config.plan import Device
 from slimerl.config.preview import check_server_flags
-from slimerl.config.server_flags import Flags, as_argv, server_environment, server_flags
+from slimerl.config.server_flags import Flags, as_argv, server_flags
 from slimerl.errors import SlimerlError, UsageError
 
 
@@ -39,9 +41,15 @@ def serve(checkpoint: str, host: str, port: int, device: Device | None, tensor: 
     user = {name.removeprefix("sglang-"): values for name, values in given.items()}
     values = {"model-path": folder, "host": host, "port": port, "tp-size": tensor}
     ours: Flags = {name: (str(value),) for name, value in values.items()}
-    flags = server_flags(user, device, longest_context(read_architecture(folder)), ours)
+    model = read_architecture(folder)
+    if model.experts and device == "cuda":
+        ours["moe-runner-backend"] = ("triton",)  # so that a job can update it
+    flags = server_flags(user, device, longest_context(model), longest_context(model), ours)
     check_server_flags(user)
-    variables = server_environment(device, max(node.cpus // tensor, 1)).variables
+    for problem in missing_tools(None, compilers=device == "cuda"):
+        raise UsageError(f"this machine {problem}")
+    environment = server_environment(device, max(node.cpus // tensor, 1))
+    variables = environment.defaults | environment.variables
     if not ipaddress.ip_address(address).is_unspecified:
         variables |= interface_variables(address)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))

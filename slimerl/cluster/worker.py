@@ -13,6 +13,7 @@ from slimerl.backend import TRAINER, TrainerRank, TrainerSetup
 from slimerl.cluster import warden
 from slimerl.cluster.network import open_store, stop_name_lookups
 from slimerl.cluster.preflight import Findings, examine
+from slimerl.concurrency import exits_as_errors
 
 
 class Worker:
@@ -63,7 +64,9 @@ class Worker:
         rank = pkgutil.resolve_name(TRAINER)
         gc.freeze()
         gc.enable()
-        self.rank = rank(setup)
+        with exits_as_errors():
+            self.rank = rank(setup)
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self.rank, method)(*args)
+        with exits_as_errors():  # a hook's sys.exit() would look like a rank that was killed
+            return getattr(self.rank, method)(*args)

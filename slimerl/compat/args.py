@@ -13,6 +13,13 @@ INVERTED = (
     "rewards_normalization",
     "wandb_random_suffix",
 )
+FALLBACKS = {
+    "eps_clip_high": "eps_clip",
+    "over_sampling_batch_size": "rollout_batch_size",
+    "eval_max_context_len": "rollout_max_context_len",
+    "eval_reward_key": "reward_key",
+    "eval_function_path": "rollout_function_path",
+}
 NONE_IF_EMPTY = (
     "rollout_stop",
     "rollout_stop_token_ids",
@@ -32,9 +39,11 @@ def plugin_args(config: Config, **resolved: Any) -> Namespace:
         values[name] = values[name] or None
     if len(values["prompt_data"]) <= 1:
         values["prompt_data"] = next(iter(values["prompt_data"]), None)
-    for name, fallback in (("eps_clip_high", "eps_clip"), ("over_sampling_batch_size", "rollout_batch_size")):
+    for name, fallback in FALLBACKS.items():
         if values[name] is None:
             values[name] = values[fallback]
+    if values["rollout_max_prompt_len"] is None and values["rollout_max_context_len"]:
+        values["rollout_max_prompt_len"] = values["rollout_max_context_len"] - 1
     return Namespace(**values | resolved | config.plugin_values)
 
 

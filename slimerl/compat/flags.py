@@ -15,7 +15,7 @@ def translate(flags: Flags) -> tuple[Flags, list[str]]:
     translated: Flags = {}
     notes = []
     for name, words in flags.items():
-        rule = _rule(name)
+        rule = rule_for(name)
         replacement, note = rule.apply(name, flags) if rule else ({name: words}, None)
         translated |= replacement
         if note:
@@ -23,6 +23,6 @@ def translate(flags: Flags) -> tuple[Flags, list[str]]:
     return translated, notes
 
 
-def _rule(name: str) -> Rule | None:
+def rule_for(name: str) -> Rule | None:
     wildcards = (rule for key, rule in SLIME_FLAGS.items() if key.endswith("*") and name.startswith(key[:-1]))
     return SLIME_FLAGS.get(name) or next(wildcards, None)

@@ -36,6 +36,8 @@ def training_groups(output: Any, path: str) -> tuple[list[Group], dict[str, floa
         if any(len(each) > 1 or None in each for each in names) or len(set().union(*names)) < len(groups):
             for index, group in enumerate(groups):
                 name_group(group, index)
+    for sample in (sample for group in groups for sample in group):
+        sample.status = Status(sample.status)
     return groups, dict(getattr(output, "metrics", None) or {})
 
 
@@ -52,7 +54,7 @@ def evaluation_groups(output: Any, group_size: int) -> tuple[dict[str, list[Grou
             raise SlimerlError(f"the evaluation {name} has not one reward for each of its samples")
         groups: dict[int, Group] = {}
         for i, (sample, reward) in enumerate(zip(samples, data["rewards"], strict=True)):
-            sample.reward = reward
+            sample.reward, sample.status = reward, Status(sample.status)
             if data.get("truncated") and data["truncated"][i]:
                 sample.status = Status.TRUNCATED
             group = i // group_size if sample.group_index is None else sample.group_index

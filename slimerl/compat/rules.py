@@ -39,6 +39,19 @@ class Unneeded:
 
 
 @dataclass(frozen=True)
+class Differs:
+    """It is accepted, and the run does something else than slime's would."""
+
+    how: str
+
+    def apply(self, name: str, flags: Flags) -> Outcome:
+        return {}, f"--{name} has no effect, and the result may differ from slime's: {self.how}"
+
+    def describe(self) -> tuple[str, str]:
+        return "differs", self.how
+
+
+@dataclass(frozen=True)
 class Renamed:
     """`value` is the new flag's, with VALUE for the old flag's; None makes the new flag a switch."""
 
@@ -66,6 +79,7 @@ class BuiltIn:
 
     why: str
     needs: str = ""
+    sets: str = ""  # a switch of ours that takes its place
 
 
 @dataclass(frozen=True)
@@ -73,29 +87,33 @@ class Ours:
     """One of our options, of which some values are dropped."""
 
     built_in: dict[str, BuiltIn] = field(default_factory=dict)
-    default_from: str = ""  # the option that it follows once dropped, so it stays if that one does
+    follows: str = ""  # another option: this one stays while that names something that is not built in
+    goes_with: Words = ()  # further values of that option that are
 
     def apply(self, name: str, flags: Flags) -> Outcome:
         value = " ".join(flags[name])
-        fallback = " ".join(flags.get(self.default_from, flags[name]))
-        if value not in self.built_in or fallback not in self.built_in:
+        other = " ".join(flags.get(self.follows, ()))
+        if value not in self.built_in or (other and other not in {*self.built_in, *self.goes_with}):
             return {name: flags[name]}, None
         known = self.built_in[value]
         if known.needs:
             needed, *words = known.needs.split()
             if flags.get(needed) not in (tuple(words), tuple(words or ["true"])):
                 raise UsageError(f"--{name} {value} needs --{known.needs}")
+        if known.sets:
+            return {known.sets: ()}, f"--{name} {value} is taken as --{known.sets}: {known.why}"
         return {}, f"--{name} {value} is not needed: {known.why}"
 
     def describe(self) -> tuple[str, str]:
         cases = [
-            f"`{value}`{f' (with --{known.needs})' if known.needs else ''} is not needed: {known.why}"
+            f"`{value}`{f' (with --{known.needs})' if known.needs else ''} is "
+            f"{f'taken as --{known.sets}' if known.sets else 'not needed'}: {known.why}"
             for value, known in self.built_in.items()
         ]
         return "honoured", "<br>".join(cases) or "one of slimerl's options"
 
 
-type Rule = Refused | Unneeded | Renamed | Ours
+type Rule = Refused | Unneeded | Differs | Renamed | Ours
 
 
 def _same(value: str, expected: str) -> bool:

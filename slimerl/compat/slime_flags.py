@@ -1,6 +1,6 @@
 """The rows for flags that slime itself declares, or once did. A row may name several, and end in *."""
 
-from slimerl.compat.rules import BuiltIn, Ours, Refused, Renamed, Rule, Unneeded
+from slimerl.compat.rules import BuiltIn, Differs, Ours, Refused, Renamed, Rule, Unneeded
 
 ROLLOUTS = {
     "slime.rollout.sglang_rollout.generate_rollout": BuiltIn("that rollout is built in"),
@@ -9,6 +9,7 @@ ROLLOUTS = {
         "train_async.py generates without pause, as far ahead as --max-weight-staleness allows"
     ),
 }
+DISTILLATION = "slime.rollout.on_policy_distillation"
 TEACHER = BuiltIn("--use-opd --opd-type sglang asks the teacher at --rm-url itself", needs="use-opd")
 
 CLUSTER: dict[str, Rule] = {
@@ -85,7 +86,10 @@ BATCHES: dict[str, Rule] = {
         {"-1": BuiltIn("log-probs are always computed in chunks, of the default size")}
     ),
     "recompute-loss-function": Unneeded("the built-in losses never keep logits for the backward pass"),
-    "loss-mask-type": Unneeded("the SFT mask is derived from the model's own chat template"),
+    "loss-mask-type": Differs(
+        "the SFT mask follows the model's own chat template, so neither the newline after a turn nor "
+        "reasoning that the template drops from earlier turns is trained"
+    ),
     "use-dynamic-global-batch-size": Refused(
         "leave out this and --global-batch-size, and a rollout of any size is one step"
     ),
@@ -108,13 +112,28 @@ ALGORITHM: dict[str, Rule] = {
 
 PLUGINS: dict[str, Rule] = {
     "rollout-function-path": Ours(ROLLOUTS),
-    "eval-function-path": Ours(ROLLOUTS, default_from="rollout-function-path"),
+    "eval-function-path": Ours(ROLLOUTS, follows="rollout-function-path"),
     "data-source-path": Ours(
         {"slime.rollout.data_source.RolloutDataSourceWithBuffer": BuiltIn("that data source is built in")}
     ),
-    "custom-rm-path": Ours({"slime.rollout.on_policy_distillation.reward_func": TEACHER}),
+    "custom-generate-function-path": Ours(
+        {
+            "slime.rollout.sglang_streaming_rollout.generate_streaming": BuiltIn(
+                "an aborted request keeps its tokens"
+            )
+        }
+    ),
+    "custom-rm-path": Ours(
+        {f"{DISTILLATION}.reward_func": TEACHER},
+        follows="custom-reward-post-process-path",
+        goes_with=(f"{DISTILLATION}.post_process_rewards",),
+    ),
     "custom-reward-post-process-path": Ours(
-        {"slime.rollout.on_policy_distillation.post_process_rewards": TEACHER}
+        {
+            f"{DISTILLATION}.post_process_rewards": BuiltIn(
+                "every reward is 0", needs="use-opd", sets="pure-distillation"
+            )
+        },
     ),
     "rollout-sample-hook-path": Refused(
         "edit the sample in --custom-generate-function-path or --custom-rm-path"

@@ -18,6 +18,7 @@ NEEDS = {
     "group_rm": ("custom_rm_path",),
     "opd_type": ("use_opd",),
     "opd_teacher_load": ("use_opd",),
+    "pure_distillation": ("use_opd",),
     "opd_kl_coef": ("use_opd",),
     "use_opd": ("opd_teacher_load", "rm_url", "load_debug_rollout_data", "debug_train_only"),
 }
@@ -51,6 +52,7 @@ IDLE_WITHOUT = {
     "save_interval": "save save_hf",
     "async_save keep_last_checkpoints no_save_optim": "save",
     "mask_offpolicy_in_partial_rollout": "partial_rollout",
+    "partial_rollout": "over_sampling_batch_size dynamic_sampling_filter_path rollout_function_path",
     "max_filtered_groups": "dynamic_sampling_filter_path",
     "tis_clip tis_clip_low": "use_tis custom_tis_function_path",
     "overlap_cpu_optimizer_d2h_h2d": "optimizer_cpu_offload",
@@ -80,6 +82,7 @@ IDLE_UNLESS = (
         "disk",
     ),
 )
+PLUGINS_OF_SAMPLES = ("custom_rm_path", "custom_generate_function_path", "rollout_function_path")
 OF_ADVANTAGES = (
     "disable_grpo_std_normalization disable_rewards_normalization normalize_advantages overlong_buffer_len "
     "overlong_penalty use_routing_replay"
@@ -97,6 +100,12 @@ def idle_options(config: Config) -> Iterator[tuple[str, str]]:
             yield f"{flag(other)} is not {' or '.join(wanted.split())}", names
     if not config.algorithm.uses_advantages:
         yield "this loss has no advantages", OF_ADVANTAGES
+    if (
+        config.reward.rm_url
+        and not changed & {"use_opd", *PLUGINS_OF_SAMPLES, "eval_config"}
+        and (config.reward.rm_type and not config.reward.rm_type.endswith("remote_rm"))
+    ):
+        yield "--rm-type is not remote_rm, unless a row's metadata says so", "rm_url"
     if config.batch.num_rollout is not None:
         yield "--num-rollout is given", "num_epoch"
     if config.optimizer.lr_decay_style == "constant" and not config.optimizer.lr_warmup_fraction:
@@ -152,6 +161,8 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
         yield f"--over-sampling-batch-size {over} is below --rollout-batch-size {batch.rollout_batch_size}"
     if (context := config.sampling.rollout_max_context_len or 0) > longest_context(model):
         yield f"--rollout-max-context-len {context} is above the model's {longest_context(model)} positions"
+    if outside := [token for token in config.sampling.rollout_stop_token_ids if token >= model.vocab]:
+        yield f"--rollout-stop-token-ids {outside[0]} is outside the model's vocabulary of {model.vocab}"
     dump = config.debug.save_debug_rollout_data
     if dump and "{rollout_id}" not in dump and batch.num_rollout != 1:
         yield "--save-debug-rollout-data must contain {rollout_id}, or each rollout would overwrite the last"

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from slimerl.compat.flags import SLIME_FLAGS, translate
+from slimerl.compat.flags import SLIME_FLAGS, rule_for, translate
 from slimerl.config.model_args import MODEL_FLAGS
 from slimerl.config.options import SECTIONS, Config, declared_options, flag
 from slimerl.errors import UsageError
@@ -24,14 +25,25 @@ OPTIONS = {name: (section, field) for section, name, field in declared_options()
 
 def parse(argv: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Config:
     """Keyword options win over flags, and flags over the --config file."""
-    flags = split_flags(argv) | _as_flags(options or {})
+    unset: list[str] = []
+    flags = split_flags(argv) | _as_flags(options or {}, unset)
     if "config" in flags:
-        flags = _as_flags(read_yaml("--config", _one("config", flags.pop("config")))) | flags
+        flags = _as_flags(read_yaml("--config", _one("config", flags.pop("config"))), unset) | flags
     plugin_values = {}
     if "custom-config-path" in flags:
         custom = read_yaml("--custom-config-path", _one("custom-config-path", flags["custom-config-path"]))
         plugin_values = {key: value for key, value in custom.items() if key not in OPTIONS}
-        flags |= _as_flags({key: value for key, value in custom.items() if key in OPTIONS})
+        flags |= _as_flags({key: value for key, value in custom.items() if key in OPTIONS}, unset)
+    for name in unset:
+        option = name.replace("-", "_")
+        ours = option in OPTIONS or _is_switch(option.removeprefix("no_")) or name == "config"
+        if not (ours or name in MODEL_FLAGS or rule_for(name) or name.startswith("sglang-")):
+            raise _unknown(name)
+    unset_server_flags = [
+        name.removeprefix("sglang-")
+        for name in unset
+        if name.startswith("sglang-") and name.replace("-", "_") not in OPTIONS and not rule_for(name)
+    ]
     flags, notes = translate(flags)
 
     values: dict[str, dict[str, Any]] = {name: {} for name in (*SECTIONS, "server_flags", "model_flags")}
@@ -43,15 +55,14 @@ def parse(argv: Sequence[str] = (), options: Mapping[str, Any] | None = None) ->
         elif _is_switch(negated := option.removeprefix("no_")) and not words:
             values[OPTIONS[negated][0]][negated] = False
         elif name.startswith("sglang-"):
-            values["server_flags"][name.removeprefix("sglang-")] = words
+            values["server_flags"][name.removeprefix("sglang-")] = tuple(map(os.path.expanduser, words))
         elif name in MODEL_FLAGS:
             values["model_flags"][name] = words
         else:
-            known = [flag(each)[2:] for each in OPTIONS] + [*MODEL_FLAGS, *SLIME_FLAGS, "config"]
-            close = difflib.get_close_matches(name, known, n=1)
-            raise UsageError(f"unknown flag --{name}" + (f"; did you mean --{close[0]}?" if close else ""))
+            raise _unknown(name)
+    rest = {"plugin_values": plugin_values, "notes": notes, "unset_server_flags": unset_server_flags}
     try:
-        return Config.model_validate(values | {"plugin_values": plugin_values, "notes": notes})
+        return Config.model_validate(values | rest)
     except ValidationError as error:
         first = error.errors()[0]
         name = flag(str(first["loc"][1]))
@@ -79,7 +90,7 @@ def split_flags(argv: Sequence[str]) -> Flags:
 
 def read_yaml(option: str, path: str) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(Path(path).read_bytes())
+        content = yaml.safe_load(Path(path).expanduser().read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"{option} {path}: {error}") from None
     if not isinstance(content, dict | None):
@@ -95,17 +106,24 @@ def value_type(field: FieldInfo) -> Any:
     return kind
 
 
+def _unknown(name: str) -> UsageError:
+    known = [flag(each)[2:] for each in OPTIONS] + [*MODEL_FLAGS, *SLIME_FLAGS, "config"]
+    close = difflib.get_close_matches(name, known, n=1)
+    return UsageError(f"unknown flag --{name}" + (f"; did you mean --{close[0]}?" if close else ""))
+
+
 def _is_switch(option: str) -> bool:
     return option in OPTIONS and value_type(OPTIONS[option][1]) is bool
 
 
-def _as_flags(options: Mapping[str, Any]) -> Flags:
+def _as_flags(options: Mapping[str, Any], unset: list[str]) -> Flags:
+    """The names of those whose value makes no flag are added to `unset`."""
     flags: Flags = {}
     for key, value in options.items():
         name = key.replace("_", "-")
         if value is None or (value is False and key not in OPTIONS):
-            continue
-        if value is True:
+            unset.append(name)
+        elif value is True:
             flags[name] = ()
         elif isinstance(value, list | tuple):
             flags[name] = tuple(map(str, value))

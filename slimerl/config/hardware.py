@@ -16,6 +16,7 @@ class Node:
     gpus: int
     host_memory: int
     gpu_memory: int | None = None  # of one GPU; None if unknown
+    gpu_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ def this_node(address: str = "127.0.0.1") -> Node:
     try:
         pynvml.nvmlInit()
         gpus = pynvml.nvmlDeviceGetCount()
-        memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).total
+        first = pynvml.nvmlDeviceGetHandleByIndex(0)
+        memory, model = pynvml.nvmlDeviceGetMemoryInfo(first).total, pynvml.nvmlDeviceGetName(first)
     except pynvml.NVMLError:
-        gpus, memory = 0, None
+        gpus, memory, model = 0, None, ""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = min(gpus, sum(name not in ("", "-1") for name in visible.split(",")))
-    return Node(address, len(os.sched_getaffinity(0)), gpus, psutil.virtual_memory().total, memory)
+    return Node(address, len(os.sched_getaffinity(0)), gpus, psutil.virtual_memory().total, memory, model)

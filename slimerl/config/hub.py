@@ -8,22 +8,40 @@ from pathlib import Path
 from slimerl.config.architecture import Architecture
 from slimerl.errors import UsageError
 
-MODEL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def local_folder(checkpoint: str, weights: bool = True) -> Path:
     """The folder itself, or a hub model's, downloaded unless the cache has it."""
-    if Path(checkpoint).is_dir():
-        return Path(checkpoint).resolve()
+    if (folder := Path(checkpoint).expanduser()).is_dir():
+        return folder.resolve()
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", checkpoint):
         raise UsageError(f"the checkpoint folder {checkpoint} does not exist")
     from huggingface_hub import snapshot_download  # slow to import
 
     try:
-        return Path(snapshot_download(checkpoint, allow_patterns=MODEL_FILES if weights else ["config.json"]))
+        return Path(
+            snapshot_download(checkpoint, allow_patterns=SMALL_FILES + ["model*.safetensors"] * weights)
+        )
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise UsageError(f"{checkpoint} is not a folder, and the hub did not provide it: {cause}") from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers would read, so that a stray file of weights beside them changes nothing."""
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if (folder / INDEX).exists():
+        try:
+            names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+        except (ValueError, KeyError) as error:
+            raise UsageError(f"cannot read {folder / INDEX}: {error!r}") from None
+        return [folder / name for name in sorted(names)]
+    if files := sorted(folder.glob("*.safetensors")):
+        return files
+    raise UsageError(f"{folder} has no .safetensors file, and weights in other formats are not read")
 
 
 def read_architecture(folder: Path) -> Architecture:

@@ -7,10 +7,13 @@ from slimerl.config.plan import Device, GenerationPlan, Memory, TrainerPlan
 
 PROCESS = {"cpu": GIB, "cuda": 3 * GIB}  # host memory of Python, torch and the kernels
 CUDA_CONTEXTS = 2 * GIB
+CUDA_GRAPHS = 3 * GIB // 2  # SGLang sets this aside for its default graphs, and a release keeps them
 CPU_CACHE_TOKENS = 32768
 
 
-def trainer_memory(model: Architecture, trainer: TrainerPlan, device: Device, chunk: int) -> Memory:
+def trainer_memory(
+    model: Architecture, trainer: TrainerPlan, device: Device, chunk: int, longest: int
+) -> Memory:
     parallel, width = trainer.parallel, _width(device)
     tensor, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
     experts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
@@ -28,7 +31,7 @@ def trainer_memory(model: Architecture, trainer: TrainerPlan, device: Device, ch
     if trainer.offload:
         host += weights + master + moments
 
-    tokens = trainer.packing.max_tokens // parallel.context_parallel_size
+    tokens = max(trainer.packing.max_tokens, longest) // parallel.context_parallel_size
     keys = 2 * model.kv_heads * model.head_dim
     attention = 3 * model.heads * model.head_dim + keys * (1 + parallel.context_parallel_size)
     mlp = (
@@ -52,7 +55,8 @@ def engine_memory(model: Architecture, device: Device, tensor: int, context: int
     """On a GPU `working` is the cache of one longest request, which is the least; it takes what is left."""
     cache = 2 * model.layers * max(model.kv_heads // tensor, 1) * model.head_dim * _width(device)
     tokens = context if device == "cuda" else max(context, CPU_CACHE_TOKENS)
-    return Memory(model.parameters * _width(device) // tensor, cache * tokens, 2 * PROCESS[device])
+    weights, graphs = model.parameters * _width(device) // tensor, CUDA_GRAPHS if device == "cuda" else 0
+    return Memory(weights + graphs, cache * tokens, 2 * PROCESS[device], unreleased=graphs)
 
 
 def memory_warnings(
@@ -61,6 +65,7 @@ def memory_warnings(
     generation: GenerationPlan | None,
     device: Device,
     hardware: Hardware,
+    longest_sample: int,
 ) -> list[str]:
     engines = generation.engines if generation else ()
     processes = {
@@ -78,12 +83,17 @@ def memory_warnings(
     peaks = {role: each.peak for role, each in memory.items()}
     if trainer and generation and any(engine.colocated for engine in engines):
         peaks["engine"] += 0 if trainer.offload else memory["trainer"].resident
-        peaks["trainer"] += 0 if generation.offload else memory["engine"].peak
+        peaks["trainer"] += memory["engine"].unreleased if generation.offload else memory["engine"].peak
     advice = {
         "trainer": "lower --max-tokens-per-gpu, or add --recompute-granularity full, "
         "--optimizer-cpu-offload or parallelism",
         "engine": "raise --rollout-num-gpus-per-engine, lower --rollout-max-context-len or add --offload",
     }
+    if trainer and longest_sample > trainer.packing.max_tokens:
+        advice["trainer"] = (
+            f"a sample of {longest_sample} tokens runs whole, so add --recompute-granularity full or "
+            "--context-parallel-size, or lower --rollout-max-response-len or --rollout-max-context-len"
+        )
     return warnings + [
         f"the {role}'s GPUs need about {peak / GIB:.0f} GiB each and have {card / GIB:.0f}: {advice[role]}"
         for role, peak in peaks.items()

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from slimerl.config.architecture import Architecture
-from slimerl.config.checks import idle_options
+from slimerl.config.checks import idle_options, longest_context
 from slimerl.config.hardware import Hardware
 from slimerl.config.layout import Layout, lay_out
 from slimerl.config.options import SECTIONS, Config, flag
 from slimerl.config.plan import Device, Source
+from slimerl.config.server_flags import whole_number
 from slimerl.errors import UsageError
+
+USUAL_PROMPT = 1024  # tokens that the memory estimate assumes without --rollout-max-prompt-len
 
 SAMPLE_HOOKS = (
     "custom_generate_function_path dynamic_sampling_filter_path rollout_sample_filter_path "
@@ -30,7 +33,7 @@ OF_OWN_ENGINES = "rollout_num_gpus rollout_num_gpus_per_engine max_engine_restar
 OF_GENERATION = (
     f"{SAMPLE_HOOKS} rm_type custom_rm_path group_rm rm_url reward_timeout reward_workers rollout_top_p "
     "rollout_top_k rollout_stop rollout_stop_token_ids rollout_skip_special_tokens over_sampling_batch_size "
-    "partial_rollout mask_offpolicy_in_partial_rollout max_filtered_groups"
+    "partial_rollout mask_offpolicy_in_partial_rollout max_filtered_groups max_failed_share"
 )
 OF_RESPONSES = "rollout_temperature rollout_max_response_len reward_key"  # which a replay's loss reads too
 OF_PROMPTS = "data rollout_function_path data_source_path buffer_filter_path"
@@ -77,6 +80,17 @@ class Mode:
     external: tuple[str, ...]
     layout: Layout
     notes: Notes
+    context: int  # most tokens in a sample
+
+    @property
+    def longest_sample(self) -> int:
+        """As far as the flags tell. A sample over the micro-batch's budget still runs whole."""
+        prompt, sampling = self.config.data.rollout_max_prompt_len, self.config.sampling
+        if self.source == "supervised":
+            return min(prompt or self.context, self.context)
+        if response := sampling.rollout_max_response_len:
+            return min((prompt or USUAL_PROMPT) + response, self.context)
+        return self.context if self.source == "engines" or sampling.rollout_max_context_len else 0
 
     @property
     def takes_turns(self) -> bool:
@@ -112,7 +126,9 @@ def find_mode(config: Config, model: Architecture, hardware: Hardware, asynchron
         engines=source == "engines" and not external,
         asynchronous=asynchronous,
     )
-    mode = Mode(config, model, hardware, asynchronous, device, source, external, layout, Notes(config))
+    notes = Notes(config)
+    context = _context(config, model, source, bool(layout.engines), notes)
+    mode = Mode(config, model, hardware, asynchronous, device, source, external, layout, notes, context)
     _check(mode)
     _note_unused(mode)
     return mode
@@ -131,6 +147,24 @@ def _source(config: Config) -> Source:
             "--load-debug-rollout-data, --loss-type sft_loss or --rollout-function-path"
         )
     return "engines"
+
+
+def _context(config: Config, model: Architecture, source: Source, own_engines: bool, notes: Notes) -> int:
+    given = config.sampling.rollout_max_context_len
+    context = given or longest_context(model)
+    if source == "engines" and (window := model.sliding_window) and window < context:
+        notes.add(f"samples end at {window} tokens: SGLang does not slide this model's window")
+        context = window
+    served = whole_number(config.server_flags, "context-length") if own_engines else None
+    if served and served < context:
+        if given:
+            raise UsageError(f"--sglang-context-length {served} is below --rollout-max-context-len {given}")
+        notes.add(f"samples end at {served} tokens, the --sglang-context-length")
+        context = served
+    response = config.sampling.rollout_max_response_len
+    if source == "engines" and response and response >= context:
+        notes.add(f"--rollout-max-response-len {response} is never reached: the context has {context} tokens")
+    return context
 
 
 def _check(mode: Mode) -> None:
@@ -169,7 +203,7 @@ def _note_unused(mode: Mode) -> None:
         notes.unused("nothing is sampled or scored", f"{OF_GENERATION} {OF_RESPONSES}")
     if not layout.trainer:
         # A remote teacher and the engine's routes are recorded with the samples.
-        recorded = {"use_opd", "opd_type", "use_rollout_routing_replay"}
+        recorded = {"use_opd", "opd_type", "pure_distillation", "use_rollout_routing_replay"}
         notes.unused("this mode has no trainer", OF_TRAINER, but=recorded)
     if not mode.takes_turns:
         used = {"offload", "offload_train"} if mode.may_park_trainer else set()

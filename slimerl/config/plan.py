@@ -1,6 +1,6 @@
 """The Plan: which roles exist, where they run and what they do. `planner.make_plan` builds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from slimerl.config.architecture import Architecture
@@ -44,6 +44,8 @@ class Reservation:
 class Environment:
     variables: dict[str, str]
     memory_saver: bool = False  # torch_memory_saver joins whatever LD_PRELOAD the node has
+    defaults: dict[str, str] = field(default_factory=dict)  # unless the user's environment sets them
+    ordinary_segments: bool = False  # expandable_segments is taken out of the allocator's settings
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class GenerationPlan:
     start_after_trainer: bool  # an engine sizes its cache by the GPU memory that it finds free
     staleness: int
     remote_teacher: bool
+    probe_weights: bool  # a rollout may hold no token that the current weights sampled
+    longest_request: int  # tokens that an engine's context must hold
     server_flags: dict[str, tuple[str, ...]]
     environment: Environment
 
@@ -100,6 +104,7 @@ class Memory:
     resident: int  # on the device, between turns too unless offloaded
     working: int  # on the device, during its turn
     host: int
+    unreleased: int = 0  # on the device even while offloaded
 
     @property
     def peak(self) -> int:
@@ -122,6 +127,18 @@ class Plan:
     @property
     def dtype(self) -> str:
         return dtype_on(self.device)
+
+    @property
+    def engine_slots(self) -> list[Slot]:
+        return (
+            [slot for engine in self.generation.engines for slot in engine.slots] if self.generation else []
+        )
+
+    @property
+    def offloaded_slots(self) -> list[Slot]:
+        """Those on which a process loads torch_memory_saver."""
+        trainer = self.trainer.slots if self.trainer and self.trainer.offload else ()
+        return [*trainer, *(self.engine_slots if self.generation and self.generation.offload else ())]
 
 
 def dtype_on(device: Device) -> str:

@@ -4,7 +4,7 @@ Its parts, in order: `checks`, `mode` (with `layout`), `trainer_plan`, `generati
 """
 
 from slimerl.config.architecture import Architecture
-from slimerl.config.checks import check_options, longest_context
+from slimerl.config.checks import check_options
 from slimerl.config.generation_plan import plan_generation
 from slimerl.config.hardware import Hardware
 from slimerl.config.memory import engine_memory, memory_warnings
@@ -19,14 +19,16 @@ def make_plan(config: Config, model: Architecture, hardware: Hardware, asynchron
     check_options(config, model)
     check_model_args(config.model_flags, model)
     mode = find_mode(config, model, hardware, asynchronous)
-    layout, context = mode.layout, _context(mode)
+    layout, context = mode.layout, mode.context
 
     trainer = plan_trainer(mode) if layout.trainer else None
     memory = {"trainer": memory_of(mode, trainer)} if trainer else {}
     if layout.engines:
         memory["engine"] = engine_memory(model, mode.device, len(layout.engines[0]), context)
-    generation = plan_generation(mode, context, trainer, memory) if mode.source == "engines" else None
-    warnings = memory_warnings(memory, trainer, generation, mode.device, hardware)
+    generation = plan_generation(mode, trainer, memory) if mode.source == "engines" else None
+    warnings = memory_warnings(memory, trainer, generation, mode.device, hardware, mode.longest_sample)
+    if trainer:
+        warnings += _kl_warnings(mode)
     if trainer and generation and config.batch.num_rollout != 0:
         warnings += _learning_warnings(config)
 
@@ -46,13 +48,22 @@ def make_plan(config: Config, model: Architecture, hardware: Hardware, asynchron
     )
 
 
-def _context(mode: Mode) -> int:
-    context = mode.config.sampling.rollout_max_context_len or longest_context(mode.model)
-    window = mode.model.sliding_window
-    if mode.source == "engines" and window and window < context:
-        mode.notes.add(f"samples end at {window} tokens: SGLang does not slide this model's window")
-        return window
-    return context
+def _kl_warnings(mode: Mode) -> list[str]:
+    algorithm = mode.config.algorithm
+    divides = algorithm.advantage_estimator in ("grpo", "gspo", "cispo") and not (
+        algorithm.disable_grpo_std_normalization or algorithm.disable_rewards_normalization
+    )
+    if algorithm.kl_coef and divides:
+        mode.notes.add(
+            "--kl-coef is taken from the reward, where slime only logs it. In a group of equal rewards, the "
+            "division by their deviation cancels the coefficient; --use-kl-loss does not have that effect"
+        )
+    if algorithm.kl_in_loss and algorithm.kl_loss_type == "k1":
+        return [
+            "--kl-loss-type k1 as a loss has a mean gradient of 0, so it adds noise and no pull to the "
+            "reference; use k2 or k3"
+        ]
+    return []
 
 
 def _learning_warnings(config: Config) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from slimerl.backend import SERVER
 from slimerl.config.eval_sets import eval_sets
@@ -25,21 +26,24 @@ class Preview:
         self.model = read_architecture(local_folder(config.model.hf_checkpoint, weights=False))
         if config.reward.rm_type:
             check_rm_type(config.reward.rm_type)
-        eval_sets(config)
+        for spec in eval_sets(config):
+            if spec.rm_type:
+                check_rm_type(spec.rm_type)
         # A shared cluster's Plan has to wait for its shape.
         self.plan = self.plan_for(self.hardware) if config.debug.dry_run or not self.ray_address else None
 
     def plan_for(self, hardware: Hardware) -> Plan:
         plan = make_plan(self.config, self.model, hardware, self.asynchronous)
-        if plan.generation and plan.generation.engines[0].slots:
-            check_server_flags(self.config.server_flags)
+        check_server_flags(
+            self.config.server_flags if plan.engine_slots else {}, self.config.unset_server_flags
+        )
         return plan
 
 
-def check_server_flags(flags: Flags) -> None:
+def check_server_flags(flags: Flags, unset: Sequence[str] = ()) -> None:
     """By SGLang's own parser, in another process, since it is slow to import and patches libraries."""
-    if flags:
-        command = [sys.executable, "-m", SERVER, "--check", *as_argv(flags)]
+    if flags or unset:
+        command = [sys.executable, "-m", SERVER, "--check", " ".join(unset), *as_argv(flags)]
         result = subprocess.run(command, capture_output=True, text=True, timeout=CHECK_SECONDS)
         if result.returncode:
             raise UsageError(result.stderr.strip().splitlines()[-1])

@@ -1,10 +1,12 @@
 """The SGLang flags that we set, and those that a user may not."""
 
 from slimerl.config.memory import CPU_CACHE_TOKENS
-from slimerl.config.plan import ON_A_CPU, Device, Environment, dtype_on
+from slimerl.config.plan import Device, dtype_on
 from slimerl.errors import UsageError
 
 type Flags = dict[str, tuple[str, ...]]
+
+CONTEXT_MARGIN = 8  # SGLang stops 2 tokens short of its length, and takes prompts 6 short
 
 RESERVED = {
     "model-path model config": "use --hf-checkpoint",
@@ -21,13 +23,15 @@ RESERVED = {
 }
 
 
-def server_flags(user: Flags, device: Device, context: int, ours: Flags) -> Flags:
+def server_flags(user: Flags, device: Device, context: int, longest: int, ours: Flags) -> Flags:
+    """`context` is that of training. An evaluation or a plug-in may go up to the model's `longest`."""
     for names, instead in RESERVED.items():
         for name in user.keys() & names.split():
             raise UsageError(f"--sglang-{name} cannot be set: {instead}")
     flags: Flags = {
         "device": (device,),
         "dtype": (dtype_on(device),),
+        "context-length": (str(longest + CONTEXT_MARGIN),),  # SGLang's own count leaves out YaRN's factor
         "skip-server-warmup": (),  # SGLang's own would lack the key; the rollout manager runs a wider one
         "log-level-http": ("warning",),
     }
@@ -43,10 +47,12 @@ def server_flags(user: Flags, device: Device, context: int, ours: Flags) -> Flag
     return flags | ours | user
 
 
-def server_environment(device: Device, threads: int) -> Environment:
-    if device == "cuda":
-        return Environment({})
-    return Environment(ON_A_CPU | {"SLIMERL_CPU_ENGINE": "1", "OMP_NUM_THREADS": str(threads)})
+def whole_number(flags: Flags, name: str) -> int | None:
+    if name not in flags:
+        return None
+    if not (text := " ".join(flags[name])).isdecimal():
+        raise UsageError(f"--sglang-{name} takes a whole number, but got {text!r}")
+    return int(text)
 
 
 def as_argv(flags: Flags) -> list[str]:

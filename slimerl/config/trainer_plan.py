@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from slimerl.config.environment import trainer_environment
 from slimerl.config.hardware import GIB
 from slimerl.config.layout import check_split
 from slimerl.config.memory import trainer_memory
 from slimerl.config.mode import Mode
 from slimerl.config.options import Config, flag
 from slimerl.config.options.training import BatchOptions, ParallelOptions
-from slimerl.config.plan import ON_A_CPU, Environment, Memory, Packing, TrainerPlan
+from slimerl.config.plan import Environment, Memory, Packing, TrainerPlan
 from slimerl.errors import UsageError
 
 DEFAULT_GAP = {"cpu": 0.005, "cuda": 0.2}
@@ -48,15 +49,12 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
     offload = _offloads(mode, trainer)
     if not offload:
         mode.notes.unused("no host copy is kept without offloading", "disable_weights_backuper")
-    variables = {"OMP_NUM_THREADS": str(mode.threads(len(slots)))}
-    if mode.device == "cpu":
-        variables |= ON_A_CPU
-    environment = Environment(variables | config.cluster.train_env_vars, memory_saver=offload)
-    return replace(trainer, offload=offload, environment=environment)
+    return replace(trainer, offload=offload, environment=trainer_environment(mode, offload))
 
 
 def memory_of(mode: Mode, trainer: TrainerPlan) -> Memory:
-    return trainer_memory(mode.model, trainer, mode.device, mode.config.batch.log_probs_chunk_size)
+    chunk = mode.config.batch.log_probs_chunk_size
+    return trainer_memory(mode.model, trainer, mode.device, chunk, mode.longest_sample)
 
 
 def _offloads(mode: Mode, trainer: TrainerPlan) -> bool:

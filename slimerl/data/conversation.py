@@ -7,55 +7,123 @@ So the whole conversation is rendered with one turn swapped for a marker; what d
 from os.path import commonprefix
 from typing import Any
 
+from slimerl.data.templates import Message, Template, fit
+from slimerl.data.tokenizer import encode_prompt
+
 MARKER = "slimerl7c1e9turn"
+MARKED_TURN = {"role": "assistant", "content": MARKER}
+NO_MASK = "the chat template does not keep an assistant turn in one place, so it has no mask"
 
 
 def supervised_tokens(
     tokenizer: Any,
-    messages: list[dict[str, Any]],
+    messages: list[Message],
     tools: list[dict[str, Any]] | None = None,
     **template_kwargs: Any,
 ) -> tuple[list[int], list[int]]:
     """The template's ids, and a mask that is 1 on each assistant turn and on the token that ends it."""
+    template = Template(
+        tokenizer, {"tools": tools or None} | template_kwargs | {"add_generation_prompt": False}
+    )
+    fitted = fit(template, messages)
+    if fitted.lost:
+        raise ValueError(f"it drops {fitted.lost[0]}, which so has no mask")
+    return masked_tokens(template, fitted.messages)
 
-    def render(turns: list[dict[str, Any]], opened: bool = False) -> str:
-        settings = template_kwargs | {"tokenize": False, "add_generation_prompt": opened}
-        return tokenizer.apply_chat_template(turns, **{"tools": tools or None} | settings)
 
-    text = render(messages)
+def masked_tokens(template: Template, messages: list[Message]) -> tuple[list[int], list[int]]:
+    """As `supervised_tokens`, for messages that fit the template."""
+    tokenizer, text = template.tokenizer, template(messages)
     turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     header = ""
     if turns and turns[0]:
-        opened = render(messages[: turns[0]], opened=True)
-        header = opened[_agreement(opened, render(messages[: turns[0]])) :]
+        opened = template(messages[: turns[0]], add_generation_prompt=True)
+        header = opened[_agreement(opened, template(messages[: turns[0]])) :]
 
     added = list(tokenizer.get_added_vocab())
-    trained, end = bytearray(len(text)), 0
+    trained, end, closer = bytearray(len(text)), 0, ""
     for i in turns:
-        marked = render([*messages[:i], {"role": "assistant", "content": MARKER}, *messages[i + 1 :]])
-        start, end = _span(text, marked, header, added, end)
+        try:
+            start, end, closer = _span(
+                text, template([*messages[:i], MARKED_TURN, *messages[i + 1 :]]), header, added, end
+            )
+        except Exception:
+            if not messages[i].get("tool_calls"):
+                raise
+            start, end, closer = _span_of_calls(template, messages, i, header, added, end)
         if messages[i].get("step_loss_mask") != 0:
             trained[start:end] = b"\1" * (end - start)
 
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    # With no token to end the last turn, the model would never learn to stop.
+    unended = bool(turns) and not closer and messages[turns[-1]].get("step_loss_mask") != 0
+    encoded = tokenizer(
+        text[:end] if unended else text, add_special_tokens=False, return_offsets_mapping=True
+    )
     # Some tokenizers give a token of spaces an empty range.
     mask = [int(1 in trained[first : max(last, first + 1)]) for first, last in encoded["offset_mapping"]]
-    return list(encoded["input_ids"]), mask
+    ending = [_end_token(tokenizer)] if unended else []
+    return [*encoded["input_ids"], *ending], mask + [1] * len(ending)
 
 
-def _span(text: str, marked: str, header: str, added: list[str], floor: int) -> tuple[int, int]:
-    """Where in `text` the turn is that `marked` has the marker for. The turn before it ends at `floor`."""
+def completion_tokens(tokenizer: Any, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+    """For a model with no chat template: the prompt as it is encoded in use, the answer and the end token."""
+    head, whole = (encode_prompt(tokenizer, text, templated=False) for text in (prompt, prompt + answer))
+    # Encoded alone, an answer may get a space before it. Encoded together, a token may span the two.
+    tail = (
+        whole[len(head) :]
+        if whole[: len(head)] == head
+        else tokenizer.encode(answer, add_special_tokens=False)
+    )
+    return [*head, *tail, _end_token(tokenizer)], [0] * len(head) + [1] * (len(tail) + 1)
+
+
+def _end_token(tokenizer: Any) -> int:
+    if tokenizer.eos_token_id is None:
+        raise ValueError("nothing ends an answer, and the tokenizer has no eos_token")
+    return tokenizer.eos_token_id
+
+
+def _span(text: str, marked: str, header: str, added: list[str], floor: int) -> tuple[int, int, str]:
+    """Where in `text` the turn is that `marked` has the marker for, and the token that ends it.
+
+    The turn before it ends at `floor`.
+    """
+    start, closer, rest = _start(text, marked, header, added, floor)
+    end = len(text) - len(rest)
+    if not text.endswith(rest) or end < _agreement(marked.partition(MARKER)[0], text):
+        raise ValueError(NO_MASK)
+    return start, end, closer
+
+
+def _span_of_calls(
+    template: Template, messages: list[Message], turn: int, header: str, added: list[str], floor: int
+) -> tuple[int, int, str]:
+    """A template may not take a plain turn where the calls were, since a tool's result follows. So the marker
+    stands for all up to the next user message, and the turn runs to the first token that can end one."""
+    text = template(messages)
+    later = next((i for i in range(turn, len(messages)) if messages[i]["role"] == "user"), len(messages))
+    start, closer, _ = _start(
+        text, template([*messages[:turn], MARKED_TURN, *messages[later:]]), header, added, floor
+    )
+    follower = [message | {"content": MARKER} for message in messages[turn + 1 : turn + 2]]
+    limit = _agreement(text, template([*messages[: turn + 1], *follower, *messages[turn + 2 :]]))
+    if not closer or (end := text.find(closer, start, limit)) < 0:
+        raise ValueError(NO_MASK)
+    return start, end + len(closer), closer
+
+
+def _start(text: str, marked: str, header: str, added: list[str], floor: int) -> tuple[int, str, str]:
+    """Where the marked turn starts, the token that ends it, and what follows that in `marked`."""
     before, found, after = marked.partition(MARKER)
     closer = max((token for token in added if after.lstrip().startswith(token)), key=len, default="")
-    rest = after.lstrip().removeprefix(closer) if closer else after
-    start, end = _agreement(before, text), len(text) - len(rest)
-    if not found or not text.endswith(rest) or not floor <= start <= end:
-        raise ValueError("the chat template does not keep an assistant turn in one place, so it has no mask")
+    start = _agreement(before, text)
+    if not found or start < floor:
+        raise ValueError(NO_MASK)
     # What a template adds after the generation prompt, such as <think>, is the model's to write.
     floor = max(floor, before.rfind(closer)) if closer else floor
     if header and (opening := before.rfind(header, floor)) >= 0:
         start = min(start, opening + len(header))
-    return start, end
+    return start, closer, after.lstrip().removeprefix(closer) if closer else after
 
 
 def _agreement(one: str, other: str) -> int:

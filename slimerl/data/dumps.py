@@ -26,7 +26,6 @@ class _Checked(BaseModel, strict=True):
     group_index: int | None = None
     index: int | None = None
     rollout_id: int | str | None = None
-    prompt: str | list[Any] = ""
     tokens: list[Annotated[int, Field(ge=0)]]
     response: str = ""
     response_length: Annotated[int, Field(ge=0)]
@@ -59,7 +58,8 @@ def save_dump(pattern: str, rollout_id: int | str, samples: list[Sample]) -> Non
         finally:
             partial.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        raise SlimerlError(f"cannot write the dump {path}: {error}") from error
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise SlimerlError(f"cannot write the dump {path}: {cause}") from error
 
 
 def load_dump(path: str | Path) -> list[Sample]:

@@ -16,7 +16,7 @@ MAX_ROW_BYTES = 64 << 20
 MAX_NESTING = 200  # where from_json stops
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB"
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
-FOREIGN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".arrow", ".gz", ".zst", ".zip")
+FOREIGN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".arrow", ".gz", ".bz2", ".xz", ".lz4", ".zst", ".zip", ".tar")
 
 
 class RowFile(Protocol):

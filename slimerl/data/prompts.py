@@ -1,35 +1,56 @@
 """The prompts of a run. Every row is checked at the start, and tokenized only when it is drawn."""
 
 import copy
+import hashlib
 import logging
+import zlib
 from array import array
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 from slimerl.config.options import DataOptions, flag
-from slimerl.data.conversation import supervised_tokens
-from slimerl.data.records import Messages, Record, read_record
+from slimerl.data.conversation import completion_tokens, masked_tokens
+from slimerl.data.records import Record, read_record
 from slimerl.data.rows import Rows
 from slimerl.data.sample import Sample, Status
+from slimerl.data.templates import Fitted, Template, fit, has_thought
 from slimerl.data.tokenizer import encode_prompt
 from slimerl.errors import UsageError
 
+log = logging.getLogger("slimerl")
+
 
 class PromptSet:
-    """With `supervised`, a row is a conversation, and `max_prompt_len` bounds the whole of it."""
+    """With `supervised`, a row is a conversation, and `max_prompt_len` bounds the whole of it.
+
+    With `for_plugin`, a plug-in generates, so a prompt may be any value. With no tokenizer, which a dry run
+    may lack, the rows are checked but cannot be drawn.
+    """
 
     def __init__(
-        self, options: DataOptions, tokenizer: Any, max_prompt_len: int, supervised: bool = False
+        self,
+        options: DataOptions,
+        tokenizer: Any,
+        max_prompt_len: int,
+        supervised: bool = False,
+        for_plugin: bool = False,
+        evaluation: bool = False,
     ) -> None:
         if not options.prompt_data:
             raise UsageError("--prompt-data is required")
-        self.max_prompt_len = max_prompt_len
-        self._options, self._tokenizer, self._supervised = options, tokenizer, supervised
+        self.max_prompt_len, self.has_labels = max_prompt_len, bool(options.label_key)
+        self.rm_types: set[str | None] = set()  # that the rows' metadata name; None for a row that names none
+        self.end_token: int | None = None  # that ends a supervised answer
+        self._options, self._tokenizer = options, tokenizer
+        self._supervised, self._for_plugin = supervised, for_plugin
         keys = [options.input_key, options.label_key, options.metadata_key, options.tool_key]
-        convert = partial(read_record, options, supervised)
-        self._rows = Rows(options.prompt_data, [key for key in keys if key], convert)
+        convert = partial(read_record, options, supervised, for_plugin)
+        self._rows = Rows(options.prompt_data, [key for key in keys if key], convert, evaluation)
         self._too_long: set[int] = set()
-        self._fingerprints = array("q")
+        self._dropped_thoughts: dict[int, int] = {}  # by row
+        self._warned = False
+        self._questions, self._checksums = array("q"), array("I")
         self._check()
 
     def __len__(self) -> int:
@@ -39,6 +60,15 @@ class PromptSet:
     def dropped(self) -> int:
         """Rows found too long so far."""
         return len(self._too_long)
+
+    @property
+    def untrained_thoughts(self) -> int:
+        """Turns of the supervised rows so far whose reasoning the template leaves out."""
+        return sum(self._dropped_thoughts.values())
+
+    def digest(self, rows: int) -> str:
+        """Identifies the prompts of that many first rows, in their order, whatever the files' format."""
+        return hashlib.sha256(self._checksums[:rows]).hexdigest()
 
     def sample(self, row: int) -> Sample | None:
         """A new sample, or None if the row is too long."""
@@ -50,10 +80,14 @@ class PromptSet:
         return None
 
     def _check(self) -> None:
-        kinds: dict[tuple[bool, bool, bool], int] = {}  # the first row of each kind
-        for row, (prompt, _, metadata, tools) in enumerate(self._rows):
-            self._fingerprints.append(_fingerprint(prompt))
-            kinds.setdefault((metadata is not None, tools is not None, isinstance(prompt, str)), row)
+        kinds: dict[tuple[bool, bool, Hashable], int] = {}  # the first row of each kind
+        for row, record in enumerate(self._rows):
+            question, whole = _texts(record)
+            self._questions.append(hash(question.strip()))
+            self._checksums.append(zlib.crc32(whole.encode(errors="replace")))
+            rm_type = (record.metadata or {}).get("rm_type")
+            self.rm_types.add(str(rm_type) if rm_type else None)
+            kinds.setdefault((record.metadata is not None, record.tools is not None, _shape(record)), row)
         for place, option in enumerate(("metadata_key", "tool_key")):
             key = getattr(self._options, option)
             named = (
@@ -62,66 +96,125 @@ class PromptSet:
             if named and not any(kind[place] for kind in kinds):
                 files = ", ".join(self._options.prompt_data)
                 raise UsageError(f"no row of {files} has a value for {flag(option)} {key!r}")
+        if self._tokenizer is None:
+            return
         for row in kinds.values():  # a template that cannot render them fails now
-            self._build(row)
-        rendered = any(tools and (self._options.apply_chat_template or not text) for _, tools, text in kinds)
-        template = (
-            self._options.apply_chat_template_kwargs.get("chat_template") or self._tokenizer.chat_template
-        )
-        if rendered and "tool" not in str(template):
-            logging.getLogger("slimerl").warning(
-                "The rows have tools, but the chat template does not show them."
-            )
+            sample = self._build(row)
+            if sample.loss_mask:
+                last = len(sample.tokens) - 1 - sample.loss_mask[::-1].index(1)
+                if self.end_token is None and sample.tokens[last] in self._tokenizer.added_tokens_decoder:
+                    self.end_token = sample.tokens[last]
+        rendered = [
+            tools
+            for _, tools, shape in kinds
+            if shape != "raw" and (self._options.apply_chat_template or shape != "text")
+        ]
+        settings = self._options.apply_chat_template_kwargs
+        template = str(settings.get("chat_template") or self._tokenizer.chat_template)
+        if any(rendered) and "tool" not in template:
+            log.warning("The rows have tools, but the chat template does not show them.")
+        for key in settings.keys() - {"chat_template", "continue_final_message"}:
+            if key not in template:
+                log.warning(f"--apply-chat-template-kwargs has {key!r}, which the chat template never reads")
 
     def _build(self, row: int) -> Sample:
-        record = self._rows[row]
+        record, options, tokenizer = self._rows[row], self._options, self._tokenizer
         sample = Sample(
+            prompt=record.prompt,
             label=record.label,
             metadata=(record.metadata or {}) | ({"tools": record.tools} if record.tools else {}),
-            apply_chat_template_kwargs=copy.deepcopy(self._options.apply_chat_template_kwargs),
+            apply_chat_template_kwargs=copy.deepcopy(options.apply_chat_template_kwargs),
         )
-        if isinstance(record.prompt, str) and not self._options.apply_chat_template:
-            sample.prompt = record.prompt
-            sample.tokens = encode_prompt(self._tokenizer, record.prompt, templated=False)
+        if record.raw:
             return sample
+        if isinstance(record.prompt, str) and not options.apply_chat_template:
+            sample.tokens = encode_prompt(tokenizer, record.prompt, templated=False)
+            return sample
+        has_template = tokenizer.chat_template or "chat_template" in options.apply_chat_template_kwargs
         try:
-            self._render(sample, record)
+            if (
+                self._supervised
+                and not has_template
+                and [m["role"] for m in record.prompt] == ["user", "assistant"]
+            ):
+                _supervise(
+                    sample, tokenizer, *completion_tokens(tokenizer, *(m["content"] for m in record.prompt))
+                )
+            elif has_template:
+                self._render(sample, record, row)
+            else:
+                raise ValueError(
+                    "the tokenizer has none; give one as chat_template in --apply-chat-template-kwargs, "
+                    "or use string prompts and no --apply-chat-template"
+                )
         except Exception as error:  # a template is a program, and may raise anything
-            what = f"the chat template cannot render {self._options.input_key!r}"
-            has_one = self._tokenizer.chat_template or "chat_template" in sample.apply_chat_template_kwargs
-            cause = error if has_one else "the tokenizer has none; use string prompts with no template"
-            raise UsageError(f"{self._rows.where(row)}: {what}: {cause}") from error
+            what = f"the chat template cannot render {options.input_key!r}"
+            raise UsageError(f"{self._rows.where(row)}: {what}: {error}") from error
         return sample
 
-    def _render(self, sample: Sample, record: Record) -> None:
+    def _render(self, sample: Sample, record: Record, row: int) -> None:
         tokenizer, prompt = self._tokenizer, record.prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        settings = {"tools": record.tools or None} | self._options.apply_chat_template_kwargs
-        if not self._supervised:
-            settings = {"add_generation_prompt": True} | settings | {"tokenize": False}
-            text = tokenizer.apply_chat_template(messages, **settings)
+        settings = {"tools": record.tools or None, "add_generation_prompt": True}
+        settings |= self._options.apply_chat_template_kwargs
+        template = Template(
+            tokenizer, settings | ({"add_generation_prompt": False} if self._supervised else {})
+        )
+        fitted = fit(template, messages)
+        self._account(fitted, row)
+        if self._supervised:
+            _supervise(sample, tokenizer, *masked_tokens(template, fitted.messages))
+        else:
+            text = template(fitted.messages)
             sample.prompt = text if self._options.apply_chat_template else messages  # as plug-ins expect
             sample.tokens = encode_prompt(tokenizer, text, templated=True)
-            return
-        sample.tokens, mask = supervised_tokens(tokenizer, messages, **settings)
-        if 1 not in mask[1:]:
-            raise ValueError("it gives no assistant token to train on")
-        start = mask.index(1, 1)  # nothing predicts the first token
-        sample.prompt = tokenizer.decode(sample.tokens[:start])
-        sample.response = tokenizer.decode(sample.tokens[start:])
-        sample.loss_mask, sample.response_length = mask[start:], len(mask) - start
-        sample.status, sample.reward = Status.COMPLETED, 0.0
+
+    def _account(self, fitted: Fitted, row: int) -> None:
+        if fitted.lost:
+            problem = f"it drops {' and '.join(fitted.lost[:3])}; put that where the template shows it"
+            if not self._for_plugin or self._options.apply_chat_template:
+                raise ValueError(problem)
+            if not self._warned:  # the plug-in gets the messages, and may render them in its own way
+                log.warning(f"{self._rows.where(row)}: the chat template does not show all of it: {problem}")
+            self._warned = True
+        if self._supervised and fitted.dropped_thoughts:
+            if not self._dropped_thoughts:
+                log.warning(
+                    f"{self._rows.where(row)}: the chat template leaves out the reasoning of earlier turns, "
+                    "so it is not trained; rollout/untrained_thoughts counts them. To train it, give each "
+                    "turn a row that ends there"
+                )
+            self._dropped_thoughts[row] = fitted.dropped_thoughts
 
 
 def overlap(train: PromptSet, other: PromptSet) -> int:
     """How many prompts of `other` occur in `train`. System messages and outer spaces do not count."""
-    shared = set(other._fingerprints).intersection(train._fingerprints)
-    return sum(each in shared for each in other._fingerprints)
+    shared = set(other._questions).intersection(train._questions)
+    return sum(each in shared for each in other._questions)
 
 
-def _fingerprint(prompt: str | Messages) -> int:
-    if not isinstance(prompt, str):
-        prompt = "\0".join(
-            [each["content"].strip() for each in prompt if each["role"] == "user"] or [str(prompt)]
-        )
-    return hash(prompt.strip())
+def _supervise(sample: Sample, tokenizer: Any, tokens: list[int], mask: list[int]) -> None:
+    if 1 not in mask[1:]:
+        raise ValueError("it gives no assistant token to train on")
+    start = mask.index(1, 1)  # nothing predicts the first token
+    sample.prompt, sample.response = tokenizer.decode(tokens[:start]), tokenizer.decode(tokens[start:])
+    sample.tokens, sample.loss_mask, sample.response_length = tokens, mask[start:], len(mask) - start
+    sample.status, sample.reward = Status.COMPLETED, 0.0
+
+
+def _texts(record: Record) -> tuple[str, str]:
+    """What the user asks, and all that the prompt says."""
+    if record.raw or isinstance(record.prompt, str):
+        return str(record.prompt), str(record.prompt)
+    whole = "\0".join([each["content"] for each in record.prompt])
+    return "\0".join(
+        [each["content"].strip() for each in record.prompt if each["role"] == "user"]
+    ) or whole, whole
+
+
+def _shape(record: Record) -> Hashable:
+    """Rows of one shape meet the same branches of a template."""
+    if record.raw or isinstance(record.prompt, str):
+        return "raw" if record.raw else "text"
+    turns = [(m["role"], bool(m["content"]), "tool_calls" in m, has_thought(m)) for m in record.prompt]
+    return turns[0], turns[-1], frozenset(turns[1:-1])

@@ -15,22 +15,25 @@ ROLE = re.compile(r"(?!(human|gpt|bot)$)[a-z][a-z0-9_-]*")
 
 
 class Record(NamedTuple):
-    prompt: str | Messages
+    prompt: Any  # a string or Messages, unless it is `raw`
     label: Any
     metadata: dict[str, Any] | None
     tools: list[dict[str, Any]] | None
+    raw: bool = False  # the prompt is some other value, which only a plug-in can use
 
 
-def read_record(options: DataOptions, supervised: bool, row: dict[str, Any], padded: bool) -> Record:
-    key = options.input_key
+def read_record(
+    options: DataOptions, supervised: bool, for_plugin: bool, row: dict[str, Any], padded: bool
+) -> Record:
+    key, raw = options.input_key, False
     if (prompt := lookup(row, key)) is None:
         raise MissingKey("--input-key", key, row)
-    if isinstance(prompt, list):
-        prompt = [_message(key, each) for each in (_without_nulls(prompt) if padded else prompt)]
-    elif not isinstance(prompt, str):
-        raise BadRow(f"{key!r} must be a string or a list of messages, but is {prompt!r:.60}")
-    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
-        raise BadRow(f"{key!r} is empty")
+    try:
+        prompt = _prompt(key, prompt, padded)
+    except BadRow:
+        if not for_plugin or options.apply_chat_template:
+            raise
+        raw = True
 
     label = None
     if options.label_key:
@@ -47,7 +50,17 @@ def read_record(options: DataOptions, supervised: bool, row: dict[str, Any], pad
         tools = _embedded(options.tool_key, tools, list, "a list of tool schemas")
         if tools and not all(isinstance(tool, dict) for tool in tools):
             raise BadRow(f"each tool in {options.tool_key!r} must be an object, but it is {tools!r:.60}")
-    return Record(prompt, label, metadata, tools)
+    return Record(prompt, label, metadata, tools, raw)
+
+
+def _prompt(key: str, prompt: Any, padded: bool) -> str | Messages:
+    if isinstance(prompt, list):
+        prompt = [_message(key, each) for each in (_without_nulls(prompt) if padded else prompt)]
+    elif not isinstance(prompt, str):
+        raise BadRow(f"{key!r} must be a string or a list of messages, but is {prompt!r:.60}")
+    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+        raise BadRow(f"{key!r} is empty")
+    return prompt
 
 
 def _message(key: str, message: Any) -> dict[str, Any]:
@@ -55,12 +68,19 @@ def _message(key: str, message: Any) -> dict[str, Any]:
         raise BadRow(f"each message in {key!r} needs a 'role' and a 'content', but one is {message!r:.80}")
     if not ROLE.fullmatch(role := message["role"]):
         raise BadRow(f"a message in {key!r} has the role {role!r:.40}; write system, user, assistant or tool")
+    # A table's export gives each message the keys of all others, and templates test for a key, not its value.
+    message = {name: value for name, value in message.items() if value is not None}
+    if calls := _embedded("tool_calls", message.get("tool_calls"), list, "a list of calls"):
+        if not all(isinstance(call, dict) for call in calls):
+            raise BadRow(f"each of the 'tool_calls' in {key!r} must be an object, but they are {calls!r:.60}")
+        message["tool_calls"] = calls
+    else:
+        message.pop("tool_calls", None)
     content = message.get("content")
     if isinstance(content, str):
         return message
     if content is None and message.get("tool_calls"):
-        others = {name: value for name, value in message.items() if name != "content"}
-        return {"role": role, "content": ""} | others  # in one order, be it null or absent
+        return {"role": role, "content": ""} | message
     if isinstance(content, list) and all(
         isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
     ):

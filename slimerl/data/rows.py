@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from slimerl.data.files import SUFFIXES, Parquet, RowFile, open_file
+from slimerl.data.files import Parquet, RowFile, open_file
+from slimerl.data.folders import list_files
 from slimerl.errors import UsageError
 
 
@@ -28,10 +29,14 @@ class Rows[T]:
     """
 
     def __init__(
-        self, paths: Sequence[str], keys: Sequence[str], convert: Callable[[dict[str, Any], bool], T]
+        self,
+        paths: Sequence[str],
+        keys: Sequence[str],
+        convert: Callable[[dict[str, Any], bool], T],
+        evaluation: bool,
     ) -> None:
         self._convert = convert
-        self._parts = [part for path in paths for part in _open(path, keys)]
+        self._parts = [part for path in paths for part in _open(path, keys, evaluation)]
         self._starts = [0, *itertools.accumulate(len(rows) for _, rows in self._parts)]
 
     def __len__(self) -> int:
@@ -96,10 +101,10 @@ def _dotted_keys(row: dict[str, Any]) -> Iterator[str]:
             yield from (f"{key}.{inner}" for inner in value if value[inner] is not None)
 
 
-def _open(spec: str, keys: Sequence[str]) -> list[tuple[RowFile, range]]:
+def _open(spec: str, keys: Sequence[str], evaluation: bool) -> list[tuple[RowFile, range]]:
     path, wanted = _split_slice(spec)
     try:
-        files = [open_file(each, keys) for each in _list_files(path)]
+        files = [open_file(each, keys) for each in list_files(path, evaluation)]
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
     total = sum(map(len, files))
@@ -121,19 +126,3 @@ def _split_slice(spec: str) -> tuple[Path, slice]:
     if not (match := re.fullmatch(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]", bounds)):
         raise UsageError(f"{spec}: a slice is written path@[start:end], with whole numbers and no step")
     return Path(path).expanduser(), slice(*(int(bound) if bound else None for bound in match.groups()))
-
-
-def _list_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        if path.exists() and not path.is_file():
-            raise UsageError(f"{path} is a pipe or a device; rows are read more than once, so give a file")
-        return [path]
-    # Subfolders are left out: they usually hold other splits, which must not be trained on by accident.
-    files = sorted(
-        each
-        for each in path.iterdir()
-        if each.suffix.lower() in SUFFIXES and not each.name.startswith((".", "_")) and not each.is_dir()
-    )
-    if not files:
-        raise UsageError(f"the folder {path} has no {', '.join(SUFFIXES)} file directly in it")
-    return files

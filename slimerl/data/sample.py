@@ -18,6 +18,12 @@ class Status(enum.Enum):
     ABORTED = "aborted"
     FAILED = "failed"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Status | None":
+        """Plug-ins also give a name in capitals, or a member of an enum of their own."""
+        name = getattr(value, "name", value)
+        return cls.__members__.get(name.upper()) if isinstance(name, str) else None
+
 
 FINISH_REASONS = {"stop": Status.COMPLETED, "length": Status.TRUNCATED, "abort": Status.ABORTED}
 
@@ -95,8 +101,8 @@ class Sample:
         return self.reward
 
     def score(self, key: str | None) -> float | None:
-        """The reward as a number. None if it is missing or not finite: such a sample is not trained."""
-        value: Any = self.reward
+        """The reward as a number. None, and so not trained, if it failed, is missing or is not finite."""
+        value: Any = None if self.status is Status.FAILED else self.reward
         if isinstance(value, dict):
             if (key or "score") not in value:
                 raise SlimerlError(f"a reward has the keys {list(value)}: name one with --reward-key")
@@ -171,7 +177,7 @@ class Sample:
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {
-            "status": self.status.value,
+            "status": Status(self.status).value,
             "spec_info": dict(vars(self.spec_info)),
             "prefix_cache_info": dict(vars(self.prefix_cache_info)),
         }

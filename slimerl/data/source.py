@@ -1,6 +1,7 @@
 """Hands out groups of samples: those that came back first, then new prompts, epoch after epoch."""
 
 import copy
+import logging
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from slimerl.data.dumps import pack_sample, plain, unpack_sample
 from slimerl.data.prompts import PromptSet
 from slimerl.data.sample import Group, Sample
 from slimerl.errors import SlimerlError, UsageError
+
+log = logging.getLogger("slimerl")
 
 COUNTERS = ("sample_offset", "epoch_id", "sample_group_index", "sample_index")
 
@@ -25,7 +28,7 @@ class PromptSource:
         pick: Callable[[list[Group], int], list[Group]] | None = None,
     ) -> None:
         self._prompts, self._options, self._group_size = prompts, options, group_size
-        self._pick = pick or _oldest
+        self._pick = pick or take_oldest
         self._order: Sequence[int] | None = None
         self.sample_offset = self.epoch_id = self.sample_group_index = self.sample_index = 0
         self.buffer: list[Group] = []
@@ -55,6 +58,7 @@ class PromptSource:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in COUNTERS} | {
+            "prompts": self._identity(len(self)),
             "metadata": plain(self.metadata),
             "buffer": [[pack_sample(sample) for sample in group] for group in self.buffer],
         }
@@ -66,6 +70,35 @@ class PromptSource:
         self.metadata = copy.deepcopy(state.get("metadata") or {})
         self.buffer[:] = [[unpack_sample(data).copy() for data in group] for group in state.get("buffer", [])]
         self._order = None
+        if self._changed(state) and self._options.on_changed_prompts != "refuse":
+            if self._options.on_changed_prompts == "restart":
+                self.sample_offset = self.epoch_id = 0
+            log.warning(f"the prompts have changed; going on from place {self.sample_offset} of the new ones")
+
+    def check_prompts(self, state: dict[str, Any]) -> None:
+        """In other prompts, the saved position would skip some and repeat others."""
+        if self._changed(state) and self._options.on_changed_prompts == "refuse":
+            raise UsageError(
+                "the checkpoint was trained on other prompts, or in another order: "
+                f"{state['prompts']['rows']} rows then, and {len(self)} now in "
+                f"{' '.join(self._options.prompt_data)}. To go on with these, give --on-changed-prompts "
+                "restart, which begins at their first, or continue, which keeps the position"
+            )
+
+    def _changed(self, state: dict[str, Any]) -> bool:
+        """Rows that were only added at the end of an unshuffled set move nothing."""
+        saved = state.get("prompts")
+        if not saved or self._prompts is None:
+            return False
+        return saved != self._identity(len(self) if self._options.rollout_shuffle else saved["rows"])
+
+    def _identity(self, rows: int) -> dict[str, Any] | None:
+        seed = self._options.rollout_seed if self._options.rollout_shuffle else None
+        return (
+            {"rows": rows, "digest": self._prompts.digest(rows), "shuffle_seed": seed}
+            if self._prompts
+            else None
+        )
 
     def _from_buffer(self, count: int) -> list[Group]:
         groups = self._pick(self.buffer, count)
@@ -107,6 +140,6 @@ class PromptSource:
         return order
 
 
-def _oldest(buffer: list[Group], count: int) -> list[Group]:
+def take_oldest(buffer: list[Group], count: int) -> list[Group]:
     groups, buffer[:count] = buffer[:count], []
     return groups

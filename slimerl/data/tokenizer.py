@@ -1,24 +1,57 @@
 """Loads a checkpoint's tokenizer, and encodes a prompt with the right number of BOS tokens."""
 
+import json
+import logging
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from slimerl.config.hub import local_folder
 from slimerl.errors import UsageError
 
+KINDS = {
+    "tokenizer.json": "TokenizersBackend",
+    "tokenizer.model": "LlamaTokenizer",
+    "vocab.json": "AutoTokenizer",
+}
+TRIAL = "Two plus two\nis 4."
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """With only a config.json, transformers builds an empty tokenizer and says nothing."""
+    return any((folder / name).exists() for name in KINDS)
+
 
 @cache
 def load_tokenizer(checkpoint: str) -> Any:
-    folder = local_folder(checkpoint)
-    # With only a config.json, transformers builds an empty tokenizer and says nothing.
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    folder = local_folder(checkpoint, weights=False)
+    if not has_tokenizer(folder):
         raise UsageError(f"{checkpoint} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json")
-    from transformers import AutoTokenizer  # slow to import
+    import transformers  # slow to import
 
+    # AutoTokenizer picks a class by the model's type and name, and may so replace the file's own pipeline.
+    kind = getattr(transformers, next(kind for file, kind in KINDS.items() if (folder / file).exists()))
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+        _name_special_tokens(tokenizer, folder)
     except Exception as error:
         raise UsageError(f"cannot load the tokenizer of {checkpoint}: {error}") from error
+    if (decoded := tokenizer.decode(tokenizer.encode(TRIAL, add_special_tokens=False))).strip() != TRIAL:
+        logging.getLogger("slimerl").warning(
+            f"the tokenizer of {checkpoint} turns {TRIAL!r} into {decoded!r}"
+        )
+    return tokenizer
+
+
+def _name_special_tokens(tokenizer: Any, folder: Path) -> None:
+    """A folder may leave these to its tokenizer's class. config.json has them too."""
+    config = json.loads(path.read_bytes()) if (path := folder / "config.json").exists() else {}
+    for name in ("bos_token", "eos_token"):
+        given = config.get(f"{name}_id")
+        token = given[0] if given and isinstance(given, list) else given
+        unnamed = getattr(tokenizer, name) is None and name not in tokenizer.init_kwargs
+        if unnamed and isinstance(token, int) and token in tokenizer.added_tokens_decoder:
+            setattr(tokenizer, name, tokenizer.convert_ids_to_tokens(token))
 
 
 def encode_prompt(tokenizer: Any, text: str, templated: bool | None = None) -> list[int]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,9 +14,10 @@ from slimerl.backend import TrainerSetup
 from slimerl.cluster.actor_group import ActorGroup, workers
 from slimerl.cluster.engine_process import EngineProcess
 from slimerl.cluster.placement import Placement, place
-from slimerl.concurrency import cancel, together, watched
+from slimerl.concurrency import cancel, exits_as_errors, together, watched
 from slimerl.config.plan import Environment
 from slimerl.data.ledger import Ledger
+from slimerl.data.source import PromptSource
 from slimerl.errors import SlimerlError, Terminated
 from slimerl.loops.inputs import Inputs
 from slimerl.loops.job import Job
@@ -53,13 +55,19 @@ class Assembly:
 
         async with self.stack:
             job = await watched(self._assemble(), until_sigterm())
-            main = asyncio.ensure_future(loop(job))
+
+            async def run_loop() -> None:
+                with exits_as_errors():  # inside the task, or a hook's sys.exit() would skip the clean-up
+                    await loop(job)
+
+            main = asyncio.ensure_future(run_loop())
 
             async def finished() -> None:
                 await asyncio.wait([main])
-                if main.cancelled():  # by stop_on, which raises once it has saved
+                if main.cancelled() and sigterm.is_set():  # by stop_on, which raises once it has saved
                     await asyncio.Future()
-                main.result()
+                with exits_as_errors():
+                    main.result()
 
             self.stack.push_async_callback(cancel, [main])
             await watched(finished(), job.stop_on(sigterm, main), *self._supervisors(job))
@@ -79,6 +87,8 @@ class Assembly:
         config, plan, inputs, start, stack = self.config, self.plan, self.inputs, self.start, self.stack
         ledger, watch = Ledger(inputs.new_source()), Stopwatch()
         if start.checkpoint:
+            if isinstance(ledger.source, PromptSource) and start.rollout_id < inputs.num_rollout:
+                ledger.source.check_prompts(start.checkpoint.data_state())
             restore(start.checkpoint, ledger)
         external = plan.generation.engines[0].address if plan.generation else None
         peer = urlsplit("//" + external.removeprefix("http://")).hostname if external else None
@@ -94,8 +104,8 @@ class Assembly:
         stack.push_async_callback(manager.close)
         saver = None
         if trainer and (config.checkpoint.save or config.checkpoint.save_hf):
-            saver = Saver(config.checkpoint, trainer, ledger, start.run_id)
-            stack.callback(saver.abandon)
+            saver = Saver(config.checkpoint, trainer, ledger, start)
+            stack.push_async_callback(saver.close)
         steps = start.checkpoint.steps if start.checkpoint else 0
         return Job(
             inputs,
@@ -114,6 +124,7 @@ class Assembly:
     async def _preflight(self, placement: Placement) -> ActorGroup | None:
         """One collective over every device of the job, the engines' too. Returns the trainer's group."""
         plan, faults = self.plan, self.config.faults
+        await placement.check_tools(plan.engine_slots, plan.offloaded_slots)
         slots, environment = (
             (plan.trainer.slots, plan.trainer.environment) if plan.trainer else ((), Environment({}))
         )
@@ -123,7 +134,7 @@ class Assembly:
         others = [slot for slot in plan.reservation.slots if slot not in slots]
         backend = next(iter(self.config.server_flags.get("attention-backend", ())), None)
         async with workers(
-            placement, "preflight", others, Environment(environment.variables), self.logs
+            placement, "preflight", others, replace(environment, memory_saver=False), self.logs
         ) as probes:
             if probes:
                 await ActorGroup(placement, ranks + probes, faults).form(backend)
@@ -157,7 +168,6 @@ class Assembly:
 
         async def load_trainer() -> None:
             if trainer and plan.trainer:
-                total = inputs.num_rollout * (plan.trainer.steps_per_rollout or 1)
                 await trainer.load(
                     TrainerSetup(
                         config,
@@ -167,7 +177,8 @@ class Assembly:
                         inputs.hf_folder,
                         start.weights,
                         start.resumed,
-                        total,
+                        inputs.total_steps,
+                        inputs.end_token,
                     )
                 )
                 await turns.sleep("weights", "optimizer")

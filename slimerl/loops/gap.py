@@ -26,14 +26,19 @@ def gap_metric(sequences: list[Sequence]) -> dict[str, float]:
     return {GAP: float(sum(s.weight * gap.sum() for s, gap in known) / weight)} if known else {}
 
 
-def check_gap(sequences: list[Sequence], samples: list[Sample], version: int, limit: float) -> None:
-    """Each engine is judged alone, on what it sampled with the weights that the trainer has now."""
+def current_targets(sequence: Sequence, sample: Sample, version: int) -> np.ndarray:
+    """Which of its loss tokens the weights that the trainer has now sampled, with a recorded log-prob."""
+    if len(sample.token_versions) != sample.response_length or "rollout_log_probs" not in sequence.columns:
+        return np.zeros(len(sequence.targets), bool)
+    return np.asarray(sample.token_versions)[sequence.response_targets] == version
+
+
+def check_gap(sequences: list[Sequence], samples: list[Sample], version: int, limit: float) -> int:
+    """Each engine is judged alone, on its current tokens. Returns how many tokens were judged."""
     by_engine = defaultdict(list)
     for sequence, gap in differences(sequences):
         sample = samples[sequence.index]
-        if len(sample.token_versions) == sample.response_length:
-            current = np.asarray(sample.token_versions)[sequence.response_targets] == version
-            by_engine[sample.engine or "an engine"].append(gap[current])
+        by_engine[sample.engine or "an engine"].append(gap[current_targets(sequence, sample, version)])
     for engine, gaps in by_engine.items():
         gap = np.concatenate(gaps)
         if len(gap) and not gap.mean() <= limit:
@@ -43,3 +48,4 @@ def check_gap(sequences: list[Sequence], samples: list[Sample], version: int, li
                 "likely has wrong weights, so nothing of this rollout is saved. --check-weight-update-equal "
                 "tests the transport; a plug-in that samples at another temperature has the same effect."
             )
+    return sum(len(gap) for gaps in by_engine.values() for gap in gaps)

@@ -71,7 +71,7 @@ class Job:
                     self.trained,
                     self.steps,
                 )
-                steps, metrics = await update.run(rollout.samples)
+                steps, metrics = await update.run(rollout.samples, self.turns.probes())
                 every = inputs.config.model.ref_update_interval
                 if (
                     every

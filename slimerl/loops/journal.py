@@ -53,6 +53,8 @@ class Journal:
             )
             oldest = min((min(s.token_versions) for s in samples if s.token_versions), default=rollout_id)
             rollout.metrics["rollout/max_staleness"] = rollout_id - oldest
+        if inputs.prompts and inputs.prompts.untrained_thoughts:
+            rollout.metrics["rollout/untrained_thoughts"] = inputs.prompts.untrained_thoughts
         if inputs.prompts and (dropped := inputs.prompts.dropped):
             rollout.metrics["rollout/prompts_dropped"] = dropped
             if dropped > 2 * self._dropped:

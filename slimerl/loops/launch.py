@@ -9,13 +9,16 @@ import threading
 from datetime import datetime
 from pathlib import Path
 
+from slimerl import event_loop
 from slimerl.cluster.connection import joined, private_cluster, shared_hardware
 from slimerl.cluster.preflight import free_disk
+from slimerl.concurrency import exits_as_errors
 from slimerl.config.describe import describe, fits, shortage
 from slimerl.config.hardware import GIB, Hardware
 from slimerl.config.options import Config
 from slimerl.config.plan import Plan
 from slimerl.config.preview import Preview
+from slimerl.data import checkpoints
 from slimerl.errors import UsageError, WorkerDied
 from slimerl.loops.inputs import Inputs, read_inputs, resolved_options
 from slimerl.loops.start import Start, find_start
@@ -27,10 +30,18 @@ log = logging.getLogger("slimerl")
 CHECKPOINT_BYTES = 14  # for each parameter: bf16 weights, and fp32 weights and moments
 
 
+def dry_run(preview: Preview) -> None:
+    """Prints the Plan, and checks all else that needs no process."""
+    assert preview.plan
+    print(describe(preview.plan), flush=True)
+    with exits_as_errors():
+        find_start(read_inputs(preview.config, preview.plan))
+
+
 def launch(preview: Preview) -> Path:
     """Returns the run's folder."""
     config, plan, hardware = preview.config, preview.plan, preview.hardware
-    with contextlib.ExitStack() as stack:
+    with exits_as_errors(), contextlib.ExitStack() as stack:
         if preview.ray_address:
             stack.enter_context(joined(preview.ray_address))
             hardware = shared_hardware()
@@ -39,6 +50,8 @@ def launch(preview: Preview) -> Path:
         if not hardware.shared and not fits(plan, hardware):
             raise UsageError(shortage(plan, hardware))
         inputs = read_inputs(config, plan)
+        if plan.trainer and config.checkpoint.save:
+            stack.enter_context(checkpoints.owning(Path(config.checkpoint.save).resolve()))
         start = find_start(inputs)
 
         run_dir = Path(
@@ -52,8 +65,6 @@ def launch(preview: Preview) -> Path:
         settings |= {
             f"sglang_{name.replace('-', '_')}": " ".join(v) or True for name, v in config.server_flags.items()
         }
-        masked = dict.fromkeys(config.cluster.train_env_vars, "**********")  # they may hold keys
-        settings |= {"train_env_vars": masked}
         tracker = stack.enter_context(
             contextlib.closing(Tracker(config.tracking, run_dir, start.run_id, settings))
         )
@@ -62,7 +73,8 @@ def launch(preview: Preview) -> Path:
         if not hardware.shared:
             slots = sum(plan.reservation.bundles)
             stack.enter_context(private_cluster(max(slots, 1), hardware.gpus, run_dir / "logs" / "ray.log"))
-        asyncio.run(_attempts(inputs, start, tracker, run_dir, hardware, preview.asynchronous))
+        attempts = _attempts(inputs, start, tracker, run_dir, hardware, preview.asynchronous)
+        event_loop.run(attempts, config.faults.rollout_timeout)
     log.info(f"done; the metrics are in {run_dir / 'metrics.jsonl'}")
     return run_dir
 

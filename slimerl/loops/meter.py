@@ -16,7 +16,7 @@ class Meter:
         self.seconds: dict[str, float] = defaultdict(float)
         self.flops: dict[str, int] = defaultdict(int)
         self.tokens: dict[str, int] = defaultdict(int)
-        self.peak_memory = 0.0
+        self.peak_memory = self.start_peak_memory = 0.0
 
     def take(self, phase: str, seconds: float, result: PassResult, backward: bool) -> None:
         """Takes the counts out of `result`, which leaves only the loss's metrics there."""
@@ -25,6 +25,7 @@ class Meter:
         self.tokens[phase] += tokens
         self.flops[phase] += self.model.forward_flops(tokens, attended, loss_tokens) * (3 if backward else 1)
         self.peak_memory = max(self.peak_memory, result.stats.pop("peak_memory", 0))
+        self.start_peak_memory += result.stats.pop("start_peak_memory", 0)
 
     def metrics(self, rollout_tokens: int) -> dict[str, float]:
         metrics = {}
@@ -36,4 +37,6 @@ class Meter:
             metrics["perf/tokens_saved_ratio"] = 1 - self.tokens[POLICY_STEP] / rollout_tokens
         if self.peak_memory:
             metrics["memory/gpu_peak_gib"] = self.peak_memory / GIB
+        if self.start_peak_memory:
+            metrics["memory/gpu_start_peak_gib"] = self.start_peak_memory / GIB
         return metrics

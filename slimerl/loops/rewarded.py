@@ -9,7 +9,7 @@ import numpy as np
 from slimerl.algorithms.advantages import overlong_penalty
 from slimerl.compat.train_data import samples_from
 from slimerl.config.options import Config
-from slimerl.data.sample import Sample
+from slimerl.data.sample import Sample, Status
 from slimerl.errors import UsageError
 from slimerl.plugins import hook
 
@@ -21,8 +21,9 @@ class Rewarded:
     final: np.ndarray | None  # a plug-in's, in place of the group baseline
 
 
-def rewarded(samples: list[Sample], config: Config, args: Namespace) -> Rewarded:
-    """A sample whose reward is missing or not finite leaves both the baseline and the loss."""
+def rewarded(samples: list[Sample], config: Config, args: Namespace, context: int) -> Rewarded:
+    """A sample that failed, or whose reward is missing or not finite, leaves the baseline and the loss."""
+    samples = [sample for sample in samples if sample.status is not Status.FAILED]
     raw: Sequence[object]
     final: Sequence[object] | None = None
     if convert := hook(config.plugins.custom_convert_samples_to_train_data_path):
@@ -42,7 +43,12 @@ def rewarded(samples: list[Sample], config: Config, args: Namespace) -> Rewarded
         raw = [0.0] * len(samples)
 
     limit = config.sampling.rollout_max_response_len or 0
-    penalties = [overlong_penalty(sample.response_length, limit, config.algorithm) for sample in samples]
+    penalties = [
+        overlong_penalty(
+            s.response_length, min(limit, context - len(s.tokens) + s.response_length), config.algorithm
+        )
+        for s in samples
+    ]
     shaped = np.array(raw, float) - penalties  # None becomes NaN
     given = shaped if final is None else np.array(final, float) - penalties
     valid = np.flatnonzero(np.isfinite(shaped) & np.isfinite(given))

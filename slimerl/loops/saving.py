@@ -7,19 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.cluster.actor_group import ActorGroup
-from slimerl.concurrency import in_thread
+from slimerl.concurrency import cancel, in_thread
 from slimerl.config.options import CheckpointOptions
 from slimerl.data import checkpoints
 from slimerl.data.ledger import Ledger
 from slimerl.errors import SlimerlError
+from slimerl.loops.start import Start
 
 log = logging.getLogger("slimerl")
 
 
 class Saver:
-    def __init__(self, options: CheckpointOptions, trainer: ActorGroup, ledger: Ledger, run_id: str) -> None:
-        self.options, self.trainer, self.ledger, self.run_id = options, trainer, ledger, run_id
+    def __init__(self, options: CheckpointOptions, trainer: ActorGroup, ledger: Ledger, start: Start) -> None:
+        self.options, self.trainer, self.ledger, self.run_id = options, trainer, ledger, start.run_id
+        # A reference or a teacher is read again at each resume.
+        self._spared = {start.weights[role].resolve() for role in start.weights.keys() - start.resumed}
         self._writing: asyncio.Task[None] | None = None
+        self._committing: asyncio.Task[None] | None = None
 
     async def save(self, rollout_id: int, steps: int) -> None:
         if self.options.save:
@@ -49,21 +53,28 @@ class Saver:
             await asyncio.shield(self._writing)
             self._writing = None
 
-    def abandon(self) -> None:
-        if self._writing:
-            self._writing.cancel()
+    async def close(self) -> None:
+        """Gives up a save that the ranks are still writing. A commit cannot be stopped, and may be deleting
+        the older checkpoint, so a restart must not look at the folder before it has ended."""
+        await cancel([self._writing] if self._writing else [])
+        if self._committing:
+            seconds = self.trainer.faults.trainer_timeout
+            if not (await asyncio.wait([self._committing], timeout=seconds))[0]:
+                raise SlimerlError(f"a save did not end within --trainer-timeout {seconds:g} s")
 
     async def _commit(self, checkpoint: checkpoints.Checkpoint, state: dict[str, Any]) -> None:
-        seconds = self.trainer.faults.trainer_timeout
+        seconds, keep = self.trainer.faults.trainer_timeout, self.options.keep_last_checkpoints
         try:
             async with asyncio.timeout(seconds):
                 while not all(await self.trainer.all("finish_save", False)):
                     await asyncio.sleep(0.1)
-                await in_thread(checkpoints.commit, checkpoint, state, self.options.keep_last_checkpoints)
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-            raise SlimerlError(
-                f"cannot save {checkpoint.folder}: {error or f'not done in {seconds:g} s'}"
-            ) from None
+                commit = in_thread(checkpoints.commit, checkpoint, state, keep, self._spared)
+                self._committing = asyncio.create_task(commit)
+                await asyncio.shield(self._committing)
+        except OSError as error:  # a TimeoutError is one too
+            self._committing = None
+            cause = str(error) or f"not done within --trainer-timeout {seconds:g} s"
+            raise SlimerlError(f"cannot save {checkpoint.folder}: {cause}") from None
         log.info(f"saved {checkpoint.folder.with_suffix('')}")
 
 

@@ -1,6 +1,7 @@
 """Where a run starts: a checkpoint to resume, or the weights of a fresh one."""
 
 import logging
+import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from slimerl.config.layout import check_split
 from slimerl.data.checkpoints import Checkpoint, latest_folder, read_checkpoint
 from slimerl.errors import UsageError
 from slimerl.loops.inputs import Inputs
+from slimerl.loops.outputs import is_model_folder
 
 log = logging.getLogger("slimerl")
 
@@ -38,7 +40,9 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
     )
     saved = latest_folder(Path(config.checkpoint.save).resolve()) if config.checkpoint.save else None
     loaded = saved if restarting and saved else _loaded(config.checkpoint.load, inputs)
-    if saved and saved != loaded:
+    if saved and saved == Path(str(config.checkpoint.save)).resolve():
+        raise UsageError(f"--save {config.checkpoint.save} is one checkpoint; name a folder that holds them")
+    if saved and not (loaded and saved.samefile(loaded)):
         raise UsageError(
             f"--save {config.checkpoint.save} already holds {saved.name}. Give it as --load to resume, "
             "or save to another folder"
@@ -69,6 +73,8 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
     if path := config.algorithm.opd_teacher_load:
         weights["teacher"] = _weights("--opd-teacher-load", path, inputs, same_shape=False)
     start = Start(weights, frozenset(resumed), checkpoint, checkpoint.run_id if checkpoint else run_id)
+    if checkpoint and inputs.prompts and start.rollout_id < inputs.num_rollout:
+        inputs.new_source().check_prompts(checkpoint.data_state())
     if inputs.plan.source == "replay":
         pattern = str(config.debug.load_debug_rollout_data)
         for rollout_id in range(start.rollout_id, inputs.num_rollout):
@@ -78,16 +84,17 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
 
 
 def _loaded(path: str | None, inputs: Inputs) -> Path | None:
-    if path and (Path(path) / "config.json").exists():
+    if not path:
+        return None
+    if is_model_folder(Path(path)):
         return _weights("--load", path, inputs)
-    found = latest_folder(Path(path).resolve()) if path else None
-    if path and not found:
+    if not (found := latest_folder(Path(os.path.abspath(path)))):
         log.info(f"--load {path} holds no checkpoint, so this run starts afresh")
     return found
 
 
 def _weights(option: str, path: str, inputs: Inputs, same_shape: bool = True) -> Path:
-    folder = local_folder(path)
+    folder = local_folder(path, weights=not inputs.config.debug.dry_run)
     if not (folder / "config.json").exists():
         if found := latest_folder(folder):
             return found

@@ -11,10 +11,12 @@ from collections.abc import AsyncIterator
 from slimerl.backend import Part
 from slimerl.cluster.actor_group import ActorGroup
 from slimerl.config.plan import Plan
+from slimerl.data.sample import Sample
 from slimerl.loops.stopwatch import Stopwatch
 from slimerl.rollout.dispatcher import Dispatcher
 from slimerl.rollout.fleet import Engine
 from slimerl.rollout.health import State
+from slimerl.rollout.probes import take_probes
 from slimerl.rollout.weight_sync import WeightSync
 
 
@@ -27,6 +29,7 @@ class Turns:
         self.lock = asyncio.Lock()
         self._parks_trainer = bool(plan.trainer and plan.trainer.offload)
         self._parks_engines = bool(plan.generation and plan.generation.offload)
+        self._probes = bool(plan.generation and plan.generation.probe_weights)
         self._parked: list[Engine] = []
 
     @contextlib.asynccontextmanager
@@ -60,7 +63,7 @@ class Turns:
             await self.sleep("weights")
             await self._resume(["kv_cache", "cuda_graph"])
             fleet.version, self._parked = version, []
-            self._admit(engines)
+            await self._admit(engines)
 
     async def welcome(self, engines: list[Engine], check: bool = False, as_loaded: bool = False) -> None:
         """Gives the current weights to engines that have just started, outside a trainer's turn."""
@@ -77,7 +80,7 @@ class Turns:
                         else self.sync.push(engines, version)
                     )
                     await self.sleep("weights")
-            self._admit(engines)
+            await self._admit(engines)
 
     async def recover(self, engine: Engine) -> str | None:
         assert self.dispatcher
@@ -119,14 +122,24 @@ class Turns:
                     self._parked, lambda e: e.client.call("/resume_memory_occupation", {"tags": tags})
                 )
 
-    def _admit(self, engines: list[Engine]) -> None:
-        assert self.dispatcher
-        fleet = self.dispatcher.fleet
-        fleet.admit(engine for engine in engines if not self.sync or engine.version == fleet.version)
+    async def _admit(self, engines: list[Engine]) -> None:
+        dispatcher = self.dispatcher
+        assert dispatcher
+        fleet = dispatcher.fleet
+        current = [engine for engine in engines if not self.sync or engine.version == fleet.version]
+        if self.sync and self._probes:
+            with self.watch("update_weights"):
+                await fleet.tell(current, lambda engine: take_probes(dispatcher, engine))
+        fleet.admit(current)
+
+    def probes(self) -> list[Sample]:
+        engines = self.dispatcher.fleet.engines if self.dispatcher else []
+        return [sample for engine in engines for sample in engine.probes]
 
 
 async def _park(engine: Engine) -> None:
     engine.health.state = State.STALE  # releasing its memory discards its weights
+    # The graphs go only if the user sets SGLANG_MEMORY_SAVER_CUDA_GRAPH, so the Plan counts them as staying.
     await _release(engine, ["weights", "kv_cache", "cuda_graph"])
 
 

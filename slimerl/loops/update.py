@@ -3,7 +3,7 @@
 import logging
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,7 +19,7 @@ from slimerl.compat import train_data
 from slimerl.config.options import Config
 from slimerl.config.plan import Plan
 from slimerl.data.sample import Sample
-from slimerl.loops.gap import check_gap, gap_metric
+from slimerl.loops.gap import check_gap, current_targets, gap_metric
 from slimerl.loops.meter import POLICY_STEP, Meter
 from slimerl.loops.rewarded import Rewarded, rewarded
 from slimerl.plugins import hook
@@ -72,9 +72,9 @@ class Update:
         self.critic_only = self.trainer_plan.critic and self.rollout_id < self.options.num_critic_only_steps
         self.meter = Meter(self.plan.model, len(self.trainer_plan.slots))
 
-    async def run(self, samples: list[Sample]) -> tuple[int, Metrics]:
-        """Returns the number of steps, and the rollout's metrics."""
-        kept = rewarded(samples, self.config, self.args)
+    async def run(self, samples: list[Sample], probes: Collection[Sample] = ()) -> tuple[int, Metrics]:
+        """Returns the number of steps, and the rollout's metrics. `probes` are checked, not trained."""
+        kept = rewarded(samples, self.config, self.args, self.plan.max_context)
         sequences = to_sequences(kept.samples, self.plan.model, self._needed_fields())
         steps = self._step_count(len(samples))
 
@@ -91,14 +91,35 @@ class Update:
             train_data.take_edits(data, sequences)
             parts = self._divide(sequences, steps)
 
-        unjudged = True
+        limit, first = self.trainer_plan.max_logprob_gap, next((p for p in parts if p.computed), None)
+        judged = await self._check_probes(probes, first, kept.samples, limit) if limit else 0
         for part in parts:
-            self.report(await self._step(part, first=unjudged))
-            if unjudged and part.computed:
-                unjudged = False
-                if limit := self.trainer_plan.max_logprob_gap:
-                    check_gap(sequences, kept.samples, self.rollout_id, limit)
-        return steps, self._summary(sequences, rewards)
+            self.report(await self._step(part, first=part is first))
+            if part is first and limit:
+                judged += check_gap(sequences, kept.samples, self.rollout_id, limit)
+        checked: Metrics = {"rollout/weights_unchecked": int(not judged)} if limit else {}
+        return steps, self._summary(sequences, rewards) | checked
+
+    async def _check_probes(
+        self, probes: Collection[Sample], first: _Part | None, samples: list[Sample], limit: float
+    ) -> int:
+        """Of the engines that have no current token in the first step. Returns the tokens judged."""
+        covered = {
+            samples[sequence.index].engine
+            for sequence in (first.computed if first and probes else ())
+            if current_targets(sequence, samples[sequence.index], self.rollout_id).any()
+        }
+        needed = [probe for probe in probes if probe.engine not in covered]
+        if not needed:
+            return 0
+        routes = {name: why for name, why in self._needed_fields().items() if name != "teacher_log_probs"}
+        sequences, plan = to_sequences(needed, self.plan.model, routes), self.trainer_plan
+        shares = split_step(sequences, plan.data_parallel, plan.packing, self.plan.model.forward_flops)
+        step = Step(self.rollout_id, 0, self.first_step, 1, probe=True)
+        result = await self.trainer.run("score", "policy", step, shares)
+        for sequence in sequences:
+            sequence.columns["log_probs"] = result.outputs[sequence.index]
+        return check_gap(sequences, needed, self.rollout_id, limit)
 
     def _step_count(self, samples: int) -> int:
         size = self.config.batch.global_batch_size or 1

@@ -14,7 +14,8 @@ from slimerl.rewards.maths import last_boxed, math_reward
 
 type Reward = float | dict[str, Any]
 
-END_OF_TURN = re.compile(r"(<\|\w+\|>|</s>|<eos>)\s*$")  # responses keep their special tokens by default
+# Responses keep their special tokens. The Scorer removes its model's; this is for a caller with no tokenizer.
+END_OF_TURN = re.compile(r"(<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>)\s*$")
 
 
 class Grader(NamedTuple):
@@ -29,6 +30,10 @@ def _box(answer: str | None) -> str:
 
 def _after_thinking(response: str) -> str:
     return response.rpartition("</think>")[2]
+
+
+def _last_box(response: str) -> str:
+    return _box(last_boxed(response))
 
 
 def _box_after_thinking(response: str) -> str:
@@ -68,7 +73,7 @@ def _words(text: str) -> list[str]:
 
 
 GRADERS = {
-    "math": Grader(str, _math, symbolic=True),
+    "math": Grader(_last_box, _math, symbolic=True),
     "deepscaler": Grader(_box_after_thinking, _math, symbolic=True),
     "dapo": Grader(_answer_line, _dapo, symbolic=True),
     "f1": Grader(str, _f1),

@@ -1,4 +1,4 @@
-"""Counts the rewards that gave nothing, and tells a broken reward from an unlucky one."""
+"""Counts the rewards or generate functions that gave nothing, and tells a broken one from an unlucky one."""
 
 import logging
 import traceback
@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from slimerl.errors import SlimerlError, UsageError
+from slimerl.concurrency import exits_as_errors
+from slimerl.errors import EnginesFailed, PluginExited, SlimerlError, UsageError
 from slimerl.rewards.remote import RemoteError
 from slimerl.rewards.worker import Failed, Late
 
@@ -18,13 +19,18 @@ logger = logging.getLogger("slimerl")
 AT_THE_START = 8
 ONCE_IT_HAS_WORKED = 64
 WHILE_OTHERS_RUN = 4096  # failures come back first, so calls still running may yet succeed
+ENOUGH_TO_JUDGE = 64  # samples, for a share of them to mean something
 
-_COUNTS: ContextVar[Counter[str]] = ContextVar("reward counts")
+_COUNTS: ContextVar[dict["Failures", Counter[str]]] = ContextVar("failure counts")
 
 
 def count_apart() -> None:
     """This task, and those that it starts, get counts of their own: rollouts and evaluations overlap."""
-    _COUNTS.set(Counter())
+    _COUNTS.set(defaultdict(Counter))
+
+
+class KeepsFailing(SlimerlError):
+    """It ends the run, also when it passes through a plug-in that asked for a reward."""
 
 
 @dataclass
@@ -37,15 +43,19 @@ class _History:
 
 
 class Failures:
-    def __init__(self) -> None:
+    """Of one kind of call. `product` is what such a call gives a sample."""
+
+    def __init__(self, kind: str, product: str, largest_share: float) -> None:
+        self._kind, self._product, self._largest_share = kind, product, largest_share
         self._histories: dict[str, _History] = defaultdict(_History)
-        self._shared: Counter[str] = Counter()
+        self._shared: dict[Failures, Counter[str]] = defaultdict(Counter)
+        self._unjudged: Counter[str] = Counter()
         self._last = ""
 
     @property
     def _counts(self) -> Counter[str]:
-        """Since the metrics were last taken."""
-        return _COUNTS.get(self._shared)
+        """Since they were last taken."""
+        return _COUNTS.get(self._shared)[self]
 
     @contextmanager
     def watch(self, name: str, samples: int) -> Iterator[None]:
@@ -53,8 +63,9 @@ class Failures:
         history = self._histories[name]
         history.running += 1
         try:
-            yield
-        except UsageError:
+            with exits_as_errors():
+                yield
+        except (UsageError, EnginesFailed, KeepsFailing):
             raise
         except Late:
             self._counts["timeouts"] += samples
@@ -71,31 +82,39 @@ class Failures:
 
     def count_empty(self) -> None:
         """A reward returned None or NaN."""
-        self._counts["failures"] += 1
+        self._counts["empty"] += 1
 
-    def take_metrics(self) -> dict[str, float]:
+    def take_counts(self) -> tuple[int, int]:
+        """Time-outs and failures. Called after a rollout, when a share of them is too large or not."""
         counts = self._counts.copy()
         self._counts.clear()
         if counts["raised"] and not counts["worked"]:
-            raise SlimerlError(f"no sample got a reward. The last failure was of {self._last}")
-        return {f"rollout/reward_{kind}": float(counts[kind]) for kind in ("timeouts", "failures")}
+            raise KeepsFailing(f"no sample got {self._product}. The last failure was of {self._last}")
+        self._unjudged += counts
+        failed = self._unjudged["failed"]
+        if (total := failed + self._unjudged["worked"] + self._unjudged["timeouts"]) >= ENOUGH_TO_JUDGE:
+            self._unjudged.clear()
+            if failed > self._largest_share * total:
+                raise KeepsFailing(
+                    f"{self._kind} failed for {failed} of {total} samples, above --max-failed-share "
+                    f"{self._largest_share:g}. The last failure was of {self._last}"
+                )
+        return counts["timeouts"], counts["failed"] + counts["empty"]
 
     def _fail(self, name: str, samples: int, error: Exception) -> None:
         history = self._histories[name]
-        cause = (
-            str(error)
-            if isinstance(error, Failed | RemoteError)
-            else "".join(traceback.format_exception(error))
-        )
+        explained = isinstance(error, Failed | RemoteError | PluginExited)
+        cause = str(error) if explained else "".join(traceback.format_exception(error))
         self._last = f"{name}:\n{cause.rstrip()}"
-        self._counts["failures"] += samples
+        self._counts["failed"] += samples
         self._counts["raised"] += not isinstance(error, RemoteError)
         if not history.failed:
             logger.warning(
-                "A reward failed, so its sample is not trained. Later failures are counted. %s", self._last
+                f"{self._kind.capitalize()} failed, so its sample is not trained. "
+                f"Later failures are counted. {self._last}"
             )
         history.failed = True
         history.streak += 1
         limit = ONCE_IT_HAS_WORKED if history.worked else AT_THE_START
         if history.streak >= (limit if history.running == 1 else WHILE_OTHERS_RUN):
-            raise SlimerlError(f"a reward failed {history.streak} times in a row. {self._last}") from None
+            raise KeepsFailing(f"{self._kind} failed {history.streak} times in a row. {self._last}") from None

@@ -8,8 +8,9 @@ import pickle
 import random
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from slimerl.config.options import RewardOptions
 from slimerl.data.sample import Sample
@@ -19,31 +20,41 @@ from slimerl.rewards.builtin import GRADERS, Reward, check_rm_type, grade
 from slimerl.rewards.failures import Failures
 from slimerl.rewards.maths import SYMBOLIC, last_boxed
 from slimerl.rewards.pool import Pool
-from slimerl.rewards.remote import RewardServer
+from slimerl.rewards.remote import RemoteError, RewardServer
 from slimerl.rewards.worker import Late
 
 
-class Scorer:
-    """For one event loop. A reward that is late or fails is None, never 0."""
+@dataclass(frozen=True)
+class RewardKey:
+    """Which value of a dict reward counts. A dict that lacks it is a failure."""
 
-    def __init__(self, options: RewardOptions, args: Namespace) -> None:
-        self._options, self._args = options, args
+    name: str | None
+
+
+class Scorer:
+    """For one event loop. A reward that is late or fails is None, never 0.
+
+    `end_marks` are the tokens at which the model ends its turn, as text.
+    """
+
+    def __init__(self, options: RewardOptions, args: Namespace, end_marks: Sequence[str] = ()) -> None:
+        self._options, self._args, self._end_marks = options, args, end_marks
         self._pool = Pool(options.reward_workers)
         self._server: RewardServer | None = None
-        self._failures = Failures()
+        self._failures = Failures("a reward", "a reward", options.max_failed_share)
         if options.rm_type and not options.custom_rm_path:
-            self._check(options.rm_type)
+            check_builtin(options.rm_type, options)
 
-    async def score(self, samples: list[Sample], as_list: bool = False) -> None:
+    async def score(self, samples: list[Sample], as_list: bool = False, key: RewardKey | None = None) -> None:
         """Under --group-rm, `samples` is one group. Then, or `as_list`, a plug-in gets them all at once."""
         groups: dict[str, list[Sample]] = defaultdict(list)
-        alone = []
+        calls = []
         for sample in samples:
             if (self._options.group_rm or as_list) and (path := self._custom_path(sample)):
                 groups[path].append(sample)
             elif sample.reward is None:
-                alone.append(sample)
-        calls = [*map(self._store, alone), *map(self._store_group, groups, groups.values())]
+                calls.append(self._store(sample, key))
+        calls += [self._store_group(path, group, key) for path, group in groups.items()]
         tasks = [asyncio.create_task(call) for call in calls]
         try:
             await asyncio.gather(*tasks)
@@ -51,22 +62,31 @@ class Scorer:
             for task in tasks:
                 task.cancel()
 
-    async def reward(self, sample: Sample, *, builtin_only: bool = False) -> Reward | None:
+    async def reward(
+        self, sample: Sample, *, builtin_only: bool = False, key: RewardKey | None = None
+    ) -> Reward | None:
         path = None if builtin_only else self._custom_path(sample)
         if path and self._options.group_rm:
-            return (await self._group_rewards(path, [sample]))[0]
+            return (await self._group_rewards(path, [sample], key))[0]
         name = path or (sample.metadata or {}).get("rm_type") or self._options.rm_type
         if not name:
             raise UsageError(
                 "no reward is set: give --rm-type or --custom-rm-path, or rm_type in the metadata"
             )
         with self._failures.watch(str(name), 1):
-            return self._value(await (self._custom(path, sample) if path else self._builtin(name, sample)))
+            reward = await (self._custom(path, sample) if path else self._builtin(name, sample))
+            try:
+                return self._value(reward, key)
+            except TypeError as error:
+                if not path and name.endswith("remote_rm"):
+                    raise RemoteError(f"--rm-url gave no reward: {error}") from None
+                raise
         return None
 
     def take_metrics(self) -> dict[str, float]:
-        """Counts since the last call. Raises if every reward since then raised."""
-        return self._failures.take_metrics()
+        """Counts since the last call. Raises if too many of those rewards failed."""
+        timeouts, failures = self._failures.take_counts()
+        return {"rollout/reward_timeouts": float(timeouts), "rollout/reward_failures": float(failures)}
 
     async def close(self) -> None:
         await self._pool.close()
@@ -76,19 +96,21 @@ class Scorer:
     def _custom_path(self, sample: Sample) -> str | None:
         return sample.custom_rm_path or self._options.custom_rm_path
 
-    async def _store(self, sample: Sample) -> None:
-        sample.reward = await self.reward(sample)
+    async def _store(self, sample: Sample, key: RewardKey | None) -> None:
+        sample.reward = await self.reward(sample, key=key)
 
-    async def _store_group(self, path: str, group: list[Sample]) -> None:
-        for sample, reward in zip(group, await self._group_rewards(path, group), strict=True):
+    async def _store_group(self, path: str, group: list[Sample], key: RewardKey | None) -> None:
+        for sample, reward in zip(group, await self._group_rewards(path, group, key), strict=True):
             sample.reward = reward
 
-    async def _group_rewards(self, path: str, group: list[Sample]) -> list[Reward | None]:
+    async def _group_rewards(
+        self, path: str, group: list[Sample], key: RewardKey | None
+    ) -> list[Reward | None]:
         with self._failures.watch(path, len(group)):
             rewards = await self._custom(path, list(group))
             if isinstance(rewards, dict) or not hasattr(rewards, "__len__") or len(rewards) != len(group):
                 raise TypeError(f"--group-rm needs a list of {len(group)} rewards, but got {rewards!r:.80}")
-            return [self._value(each) for each in rewards]
+            return [self._value(each, key) for each in rewards]
         return [None] * len(group)
 
     async def _custom(self, path: str, subject: Sample | list[Sample]) -> Any:
@@ -108,7 +130,7 @@ class Scorer:
         return result
 
     async def _builtin(self, name: str, sample: Sample) -> Any:
-        self._check(name)
+        check_builtin(name, self._options)
         kind, seconds = name.removeprefix("boxed_"), self._options.reward_timeout
         if kind == "random":
             return random.Random(f"{self._args.rollout_seed} {sample.index}").randint(0, 1)
@@ -120,28 +142,37 @@ class Scorer:
             )
         if sample.label is None and not (sample.metadata or {}).get("correct_letter"):
             raise UsageError(f"--rm-type {name} needs a label: name its column with --label-key")
+        response = sample.response.rstrip()
+        response = response.removesuffix(next(filter(response.endswith, self._end_marks), ""))
         if not GRADERS[kind].symbolic:
-            return grade(name, sample.response, sample.label, sample.metadata or {})
-        arguments: tuple[Any, ...] = (name, sample.response, sample.label, {})
+            return grade(name, response, sample.label, sample.metadata or {})
+        arguments: tuple[Any, ...] = (name, response, sample.label, {})
         return (await self._pool.call(f"{grade.__module__}:grade", arguments, seconds, [SYMBOLIC]))[0]
 
-    def _check(self, name: str) -> None:
-        check_rm_type(name)
-        if name.endswith("remote_rm") and urlsplit(self._options.rm_url or "").scheme not in (
-            "http",
-            "https",
-        ):
-            raise UsageError(f"--rm-type {name} needs an --rm-url that starts with http:// or https://")
-
-    def _value(self, reward: Any) -> Reward | None:
+    def _value(self, reward: Any, key: RewardKey | None) -> Reward | None:
         if isinstance(reward, dict):
+            if key and (key.name or "score") not in reward:
+                raise TypeError(
+                    f"the reward {reward!r:.200} has no key {key.name or 'score'!r}, which --reward-key names"
+                )
+            if key:
+                self._number(reward[key.name or "score"])
             return reward
+        return self._number(reward)
+
+    def _number(self, reward: Any) -> float | None:
         if not isinstance(reward, numbers.Number | None) and getattr(reward, "ndim", None) != 0:
-            raise TypeError(f"a reward is a number or a dict, but this is {reward!r:.80}")
+            raise TypeError(f"a reward is a number or a dict of them, but this is {reward!r:.80}")
         if reward is None or not math.isfinite(value := float(reward)):
             self._failures.count_empty()
             return None
         return value
+
+
+def check_builtin(name: str, options: RewardOptions) -> None:
+    check_rm_type(name)
+    if name.endswith("remote_rm") and not (options.rm_url or "").lower().startswith(("http://", "https://")):
+        raise UsageError(f"--rm-type {name} needs an --rm-url that starts with http:// or https://")
 
 
 def _portable(args: Namespace) -> Namespace:

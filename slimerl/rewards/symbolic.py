@@ -1,8 +1,14 @@
 """math-verify, with no time limit of its own: only processes that can be killed import this."""
 
+import contextlib
 import logging
+import math
+from typing import Any
 
+import sympy
 from math_verify import LatexExtractionConfig, parse, verify
+
+MOST_ZEROS = 2000
 
 for name in ("math_verify.parser", "math_verify.grader"):  # they warn that the limit is off
     logging.getLogger(name).setLevel(logging.ERROR)
@@ -11,7 +17,26 @@ for name in ("math_verify.parser", "math_verify.grader"):  # they warn that the 
 def equivalent(answer: str, expected: str, boxed: bool) -> bool:
     """`answer` is the content of a box, or else prose to find an answer in."""
     found = _expression(answer) if boxed else parse(answer, parsing_timeout=0)
-    return bool(verify(_expression(expected), found, timeout_seconds=0))
+    wanted = _expression(expected)
+    # math-verify rounds to decimal places, which would make all small numbers equal. So five
+    # significant digits, at least, are compared.
+    zeros = min(max([1, *map(_leading_zeros, [*wanted, *found])]) - 1, MOST_ZEROS)
+    return bool(
+        verify(wanted, found, float_rounding=6 + zeros, numeric_precision=15 + zeros, timeout_seconds=0)
+    )
+
+
+def _leading_zeros(expression: Any) -> int:
+    """After the decimal point, in the smallest number of an expression, a tuple, an equation or the like."""
+    if isinstance(expression, sympy.MatrixBase):
+        return max(map(_leading_zeros, expression.flat()), default=0)
+    if not isinstance(expression, sympy.Basic):
+        return 0
+    with contextlib.suppress(Exception):  # whatever a model wrote may fail to evaluate
+        if isinstance(expression, sympy.Expr) and expression.is_number:
+            size = abs(expression.doit().evalf(30, strict=True))
+            return max(int(-sympy.log(size) / math.log(10)), 0) if size else 0
+    return max(map(_leading_zeros, expression.args), default=0)
 
 
 def _expression(latex: str) -> list[object]:

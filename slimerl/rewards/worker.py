@@ -93,7 +93,8 @@ class Worker:
         start = time.monotonic()
         while not self._channel.poll(min(0.1, seconds)):
             waited = time.monotonic() - start
-            if waited >= seconds or (waited >= GRACE_SECONDS and abandoned()):
+            over = waited >= seconds or (waited >= GRACE_SECONDS and abandoned())
+            if over and not self._channel.poll():  # this thread may have waited for the GIL since it looked
                 raise Late
         error, value = self._channel.recv()
         if error:

@@ -10,11 +10,12 @@ from typing import Any
 
 from slimerl.concurrency import in_thread, together
 from slimerl.data.sample import Group, Sample, Status
-from slimerl.errors import SlimerlError
 from slimerl.plugins import load_function, settle
+from slimerl.rewards.failures import Failures
+from slimerl.rewards.worker import Failed
 from slimerl.rollout.dispatcher import Scope, Ticket
 from slimerl.rollout.episode import SETTING, Episode, Setting
-from slimerl.rollout.partial import resumable, trajectories
+from slimerl.rollout.partial import as_drawn, resumable, trajectories
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Recipe:
     generate_path: str | None
     score: Callable[[list[Sample]], Awaitable[None]]  # of a group, or of a trajectory's pieces
     score_by_group: bool
+    failures: Failures  # of generate functions
     evaluation: bool = False
 
 
@@ -75,20 +77,28 @@ class Attempt:
         return pieces
 
 
-async def generate_trajectory(sample: Sample, recipe: Recipe, scope: Scope, slot: int = 0) -> Group:
-    """Its pieces. Most trajectories have one."""
-    sample.origin = None
+async def generate_trajectory(sample: Sample, recipe: Recipe, scope: Scope, slot: int | None = None) -> Group:
+    """Its pieces. Most trajectories have one. `slot` is its place in its group."""
+    sample.origin, dispatcher = None, recipe.setting.dispatcher
+    if dispatcher.seeded and recipe.sampling.get("sampling_seed") is None and slot is not None:
+        seed = dispatcher.config.data.rollout_seed + slot
+        recipe = replace(recipe, sampling=recipe.sampling | {"sampling_seed": seed})
     if not (path := sample.generate_function_path or recipe.generate_path):
         SETTING.set(recipe.setting)
         await Episode(sample, recipe.sampling).generate()
         return [sample]
 
     SETTING.set(replace(recipe.setting, prompt=(copy.deepcopy(sample.prompt), sample.prompt_tokens)))
-    version, group = recipe.setting.dispatcher.fleet.version, sample.group_index
-    trajectory = slot if sample.index is None else sample.index
+    version, group = dispatcher.fleet.version, sample.group_index
+    trajectory = (slot or 0) if sample.index is None else sample.index
+    # What is left of it if the function raises, which may be half-way through changing it.
+    pieces = [replace(as_drawn(sample), status=Status.FAILED)]
     if not sample.response_length:
         sample.tokens = []  # as slime hands it over
-    pieces = await _call(path, sample, recipe)
+    with recipe.failures.watch(path, 1):
+        pieces = await _call(path, sample, recipe)
+        if any(piece.status is Status.FAILED for piece in pieces):
+            raise Failed("it returned a sample whose status is FAILED")
     for piece in pieces:
         piece.group_index = group
         if len(pieces) > 1 and piece.rollout_id is None:
@@ -108,7 +118,9 @@ async def _call(path: str, sample: Sample, recipe: Recipe) -> Group:
         result = await settle(await in_thread(function, *arguments, **told))
     pieces = result if isinstance(result, list) else [result]
     if not pieces or not all(isinstance(piece, Sample) for piece in pieces):
-        raise SlimerlError(f"{path} must return a Sample or a list of them, but returned {result!r:.80}")
+        raise Failed(f"it must return a Sample or a list of them, but returned {result!r:.80}")
+    for piece in pieces:
+        piece.status = Status(piece.status)
     return pieces
 
 

@@ -6,7 +6,7 @@ weight update: abort, update, and go on from the tokens so far.
 
 import asyncio
 import contextlib
-import time
+import itertools
 import uuid
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
@@ -15,7 +15,8 @@ from typing import Any
 
 from slimerl.concurrency import watched
 from slimerl.config.options import Config
-from slimerl.errors import SlimerlError
+from slimerl.errors import EnginesFailed
+from slimerl.event_loop import now
 from slimerl.rollout.client import EngineClient, EngineRefused, EngineUnavailable
 from slimerl.rollout.fleet import Engine, Fleet
 from slimerl.rollout.health import State
@@ -56,7 +57,7 @@ TICKET: ContextVar[Ticket] = ContextVar("ticket")
 class Dispatcher:
     def __init__(self, fleet: Fleet, config: Config, tokenizer: Any) -> None:
         self.fleet, self.config, self.tokenizer = fleet, config, tokenizer
-        self._end_tokens = end_tokens(config.model.hf_checkpoint, tokenizer)
+        self.end_tokens = end_tokens(config.model.hf_checkpoint, tokenizer)
         concurrency = config.engine.sglang_server_concurrency
         self._slots = {engine: asyncio.Semaphore(concurrency) for engine in fleet.engines}
         self._places = concurrency * len(fleet.engines)  # for more trajectories
@@ -66,6 +67,12 @@ class Dispatcher:
         self._aborts: set[asyncio.Task[None]] = set()
         self._open = asyncio.Event()
         self._open.set()
+        self._spare_seeds = itertools.count(config.data.rollout_seed + 2**20)  # above any place in a group
+
+    @property
+    def seeded(self) -> bool:
+        """Requests without seeds of their own would then all draw the same tokens."""
+        return any(engine.seeded for engine in self.fleet.engines)
 
     @contextlib.asynccontextmanager
     async def group(self, scope: Scope, size: int) -> AsyncIterator[Ticket]:
@@ -101,13 +108,16 @@ class Dispatcher:
 
         The last `earlier` of the ids began this same reply: stop strings and the text include them.
         """
-        reply = Reply(request, self.tokenizer, self._end_tokens, earlier)
+        sampling = request.get("sampling_params") or {}
+        if self.seeded and sampling.get("sampling_seed") is None:  # a plug-in's own request
+            request = request | {"sampling_params": sampling | {"sampling_seed": next(self._spare_seeds)}}
+        reply = Reply(request, self.tokenizer, self.end_tokens, earlier)
         seconds = self.config.engine.sglang_router_request_timeout_secs
         try:
             async with asyncio.timeout(seconds):
                 await self._complete(reply, TICKET.get(Ticket()))
         except TimeoutError:
-            raise SlimerlError(
+            raise EnginesFailed(
                 f"a request did not finish within --sglang-router-request-timeout-secs {seconds:g}"
             ) from None
         return reply.result()
@@ -121,9 +131,9 @@ class Dispatcher:
                 await self._advance(reply, engine, ticket)
             except EngineUnavailable as error:
                 if engine.health.state is not State.DOWN:
-                    failing_since = failing_since or time.monotonic()
-                    if time.monotonic() - failing_since > patience:
-                        raise SlimerlError(f"{engine.name} keeps failing a request: {error}") from None
+                    failing_since = failing_since or now()
+                    if now() - failing_since > patience:
+                        raise EnginesFailed(f"{engine.name} keeps failing a request: {error}") from None
                     await _unless_aborted(ticket.scope, asyncio.sleep(back_off))
                     back_off = min(2 * back_off, LONGEST_BACK_OFF)
                     continue
@@ -167,12 +177,12 @@ class Dispatcher:
             elif serving := self.fleet.serving():
                 self._book(ticket, min(serving, key=lambda engine: (self._booked[engine], engine.load)))
             else:
-                deadline = deadline or asyncio.get_running_loop().time() + seconds
+                deadline = deadline or now() + seconds
                 try:
                     async with asyncio.timeout_at(deadline):
                         await _unless_aborted(ticket.scope, self.fleet.changed.wait())
                 except TimeoutError:
-                    raise SlimerlError(
+                    raise EnginesFailed(
                         f"no engine came back within --engine-start-timeout {seconds:g} s"
                     ) from None
         return None
@@ -233,16 +243,16 @@ class Dispatcher:
     async def _drain(self, aborts: Callable[[], list[tuple[EngineClient, Json]]]) -> None:
         """Again and again, since an abort can overtake its request. A stuck engine fails its health check."""
         minutes = self.config.faults.distributed_timeout_minutes
-        deadline = time.monotonic() + 60 * minutes
+        deadline = now() + 60 * minutes
         while pending := aborts():
-            if time.monotonic() > deadline:
-                raise SlimerlError(
+            if now() > deadline:
+                raise EnginesFailed(
                     f"{pending[0][0].url} did not abort its requests within "
                     f"--distributed-timeout-minutes {minutes:g}"
                 )
             await asyncio.gather(*(_abort(client, body) for client, body in pending))
-            again = time.monotonic() + ABORT_AGAIN_AFTER
-            while aborts() and time.monotonic() < again:
+            again = now() + ABORT_AGAIN_AFTER
+            while aborts() and now() < again:
                 await asyncio.sleep(0.005)
 
     async def close(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slimerl.data.sample import Sample, Status
+from slimerl.data.templates import Template, fit
 from slimerl.data.tokenizer import encode_prompt
 from slimerl.errors import SlimerlError
 
@@ -93,10 +94,14 @@ class Episode:
             return list(ids)
         if isinstance(sample.prompt, str):
             return encode_prompt(self.tokenizer, sample.prompt)
+        if not (isinstance(sample.prompt, list) and all(isinstance(each, dict) for each in sample.prompt)):
+            raise TypeError(f"an Episode needs text or messages in sample.prompt, not {sample.prompt!r:.60}")
         settings = {"tools": sample.metadata.get("tools"), "add_generation_prompt": True}
-        settings |= sample.apply_chat_template_kwargs | {"tokenize": False}
-        text = self.tokenizer.apply_chat_template(sample.prompt, **settings)
-        return encode_prompt(self.tokenizer, text, templated=True)
+        template = Template(self.tokenizer, settings | sample.apply_chat_template_kwargs)
+        fitted = fit(template, sample.prompt)
+        if fitted.lost:
+            raise ValueError(f"the chat template drops {fitted.lost[0]}")
+        return encode_prompt(self.tokenizer, template(fitted.messages), templated=True)
 
     def _room(self) -> int:
         in_context = self._setting.max_context - len(self.sample.tokens)

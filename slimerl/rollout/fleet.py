@@ -5,18 +5,20 @@ import contextlib
 import logging
 import os
 import secrets
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 from slimerl.backend import KEY_VARIABLE
 from slimerl.concurrency import together
+from slimerl.config.eval_sets import eval_sets
 from slimerl.config.options import Config
 from slimerl.config.plan import EnginePlan, Plan
+from slimerl.data.sample import Sample
 from slimerl.errors import SlimerlError, UsageError
+from slimerl.event_loop import now
 from slimerl.rollout.client import EngineClient, EngineGone, EngineRefused, EngineUnavailable
-from slimerl.rollout.greeting import check_model, warm_up
+from slimerl.rollout.greeting import check_model, check_settings, expected_requests, warm_up, warm_up_samplers
 from slimerl.rollout.health import Health, State
 
 log = logging.getLogger("slimerl")
@@ -32,6 +34,8 @@ class Process(Protocol):
 
     async def ending(self) -> str | None: ...
 
+    async def suspended(self) -> bool: ...
+
     async def stop(self) -> None: ...
 
 
@@ -43,6 +47,8 @@ class Engine:
     client: EngineClient = field(init=False)  # a new one for each life
     ranks: int = 1
     max_input: int = 0
+    seeded: bool = False  # it draws by each request's sampling_seed, and takes 42 for one that has none
+    probes: list[Sample] = field(default_factory=list)  # sampled from its current weights
     version: int | None = None  # of the weights that we gave it
     load: int = 0  # requests in flight
     failed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -60,6 +66,7 @@ class Fleet:
             Engine(each, processes.get(each.name), Health(config.faults)) for each in plan.generation.engines
         ]
         self.changed = asyncio.Event()  # set, and replaced, when an engine begins or ends to serve
+        self._requests = expected_requests(config, plan, eval_sets(config))
         self._key, self._starts = secrets.token_urlsafe(32), 0
 
     def alive(self) -> list[Engine]:
@@ -133,22 +140,26 @@ class Fleet:
         if failure:
             await client.close()
             return failure
-        engine.version = None
+        engine.version, engine.probes = None, []
         engine.failed.clear()
-        engine.health.started(time.monotonic())
+        engine.health.started(now())
         return None
 
     async def _greet(self, engine: Engine, seconds: float) -> str | None:
-        deadline, last = time.monotonic() + seconds, ""
-        while (left := deadline - time.monotonic()) > 0:
+        deadline, last = now() + seconds, ""
+        while (left := deadline - now()) > 0:
             try:
                 info = await engine.client.call("/server_info", seconds=left)
                 engine.ranks = info["tp_size"] * info.get("pp_size", 1)
                 engine.max_input = info.get("max_req_input_len") or self.plan.max_context
+                engine.seeded = bool(info.get("enable_deterministic_inference"))
+                check_settings(engine.client.url, info, self.plan, engine.plan.transport, self._requests)
                 if engine.process:
                     await warm_up(engine.client, self.plan, engine.max_input, left)
                 else:
-                    await check_model(engine.client, info, self.plan.model)
+                    await check_model(engine.client, self.plan.model)
+                compiling = self.faults.engine_start_timeout
+                await warm_up_samplers(engine.client, self._requests, engine.seeded, compiling)
                 return None
             except EngineUnavailable as error:
                 last = str(error)
@@ -189,20 +200,25 @@ class Fleet:
     async def _watch(self, engine: Engine) -> None:
         """Returns once the engine is down."""
         health, interval = engine.health, self.faults.rollout_health_check_interval
-        health.answered(time.monotonic())
+        health.answered(now())
         while health.state is not State.DOWN:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(engine.failed.wait(), interval)
             # /server_info passes through the scheduler and is safe at any time. /health_generate covers the
             # detokenizer too, but generates if nothing else does, which an offloaded engine cannot.
-            route, asked = "/health_generate" if engine.load else "/server_info", time.monotonic()
+            route, asked = "/health_generate" if engine.load else "/server_info", now()
+            controlled = engine.client.control_calls
             try:
                 await engine.client.call(route, seconds=max(health.patience(asked), interval))
-                health.answered(time.monotonic())
+                health.answered(now())
             except (EngineUnavailable, EngineRefused) as error:
                 if engine.process and await engine.process.ending():
                     await self.fail(engine, "ended")
-                elif health.patience(time.monotonic()) <= 0 or isinstance(error, EngineGone):
+                elif isinstance(error, EngineGone):
+                    await self.fail(engine, f"is stuck or gone: {error}")
+                elif (controlled or engine.client.control_calls) and not await _suspended(engine):
+                    health.answered(now())  # the probe waited behind a call that has a deadline of its own
+                elif health.patience(now()) <= 0:
                     await self.fail(engine, f"is stuck or gone: {error}")
 
     async def close(self) -> None:
@@ -215,9 +231,13 @@ class Fleet:
         self.changed = asyncio.Event()
 
 
+async def _suspended(engine: Engine) -> bool:
+    return bool(engine.process and await engine.process.suspended())
+
+
 async def _ending_soon(process: Process) -> str | None:
     """A death shows on the wire a moment before the process is known to have ended."""
-    deadline = time.monotonic() + ENDING_SECONDS
-    while not (ending := await process.ending()) and time.monotonic() < deadline:
+    deadline = now() + ENDING_SECONDS
+    while not (ending := await process.ending()) and now() < deadline:
         await asyncio.sleep(0.1)
     return ending

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from slimerl.compat.rollout_function import evaluation_groups, training_groups
@@ -17,17 +18,24 @@ from slimerl.config.plan import Plan
 from slimerl.data.dumps import load_dump
 from slimerl.data.ledger import Ledger, RolloutSource
 from slimerl.data.prompts import PromptSet
-from slimerl.data.sample import Group, Sample
+from slimerl.data.sample import Group, Sample, Status
 from slimerl.errors import SlimerlError
 from slimerl.plugins import load_function, settle
-from slimerl.rewards.failures import count_apart
-from slimerl.rewards.scorer import Scorer
+from slimerl.rewards.failures import Failures, count_apart
+from slimerl.rewards.scorer import RewardKey, Scorer
 from slimerl.rollout.attempt import Attempt, Recipe, stamp
 from slimerl.rollout.collector import Collector, Rollout
 from slimerl.rollout.dispatcher import Dispatcher, Scope
 from slimerl.rollout.episode import SETTING, Setting, sampling_params
 from slimerl.rollout.teacher import Teacher
 
+# With one of these, a dict reward may have any keys.
+REWARD_READERS = {
+    "custom_reward_post_process_path",
+    "custom_convert_samples_to_train_data_path",
+    "rollout_function_path",
+    "eval_function_path",
+}
 MANAGER: ContextVar["RolloutManager"] = ContextVar("manager")  # for slime's functions, which take only `args`
 
 
@@ -50,7 +58,9 @@ class RolloutManager:
     ) -> None:
         self.config, self.plan, self.args, self.ledger = config, plan, args, ledger
         self.eval_sets, self.dispatcher = eval_sets, dispatcher
-        self.loop, self.scorer = asyncio.get_running_loop(), Scorer(config.reward, args)
+        self.loop, self.scorer = asyncio.get_running_loop(), Scorer(config.reward, args, self._end_marks())
+        self._failures = Failures("a generate function", "a response", config.reward.max_failed_share)
+        self._plugins_read_rewards = bool(config.changed() & REWARD_READERS)
         self.teacher: Teacher | None = None
         if plan.generation and plan.generation.remote_teacher:
             self.teacher = Teacher(str(config.reward.rm_url), config.engine)
@@ -62,8 +72,20 @@ class RolloutManager:
             config.plugins.custom_generate_function_path,
             self._score,
             config.reward.group_rm,
+            self._failures,
         )
         RolloutManager.latest = self
+
+    def _end_marks(self) -> list[str]:
+        if not self.dispatcher:
+            return []
+        ends = self.dispatcher.end_tokens.union(self.config.sampling.rollout_stop_token_ids)
+        marks = (self.dispatcher.tokenizer.decode([token]).strip() for token in ends)
+        return sorted((mark for mark in marks if len(mark) > 1), key=len, reverse=True)  # but not a mere "}"
+
+    def _take_failures(self) -> dict[str, float]:
+        _, failed = self._failures.take_counts()
+        return {"rollout/generate_failures": float(failed)} | self.scorer.take_metrics()
 
     async def generate(self, rollout_id: int) -> Rollout:
         if self.plan.source == "replay":
@@ -74,7 +96,7 @@ class RolloutManager:
         path = self.config.plugins.rollout_function_path
         work = self._custom(path, rollout_id) if path else self.collect(rollout_id, self.ledger)
         rollout = await self._in_time(f"rollout {rollout_id}", work)
-        rollout.metrics |= self.scorer.take_metrics()
+        rollout.metrics |= self._take_failures()
         return rollout
 
     async def collect(self, rollout_id: int, ledger: Ledger) -> Rollout:
@@ -107,7 +129,7 @@ class RolloutManager:
             results, metrics = evaluation_groups(output, self.config.evaluation.n_samples_per_eval_prompt)
         else:
             results, metrics = await self._in_time("the evaluation", self.evaluate_sets()), {}
-        failures = self.scorer.take_metrics()
+        failures = self._take_failures()
         return results, metrics | {name.replace("rollout/", "eval/"): n for name, n in failures.items() if n}
 
     async def evaluate_sets(self) -> dict[str, list[Group]]:
@@ -120,7 +142,7 @@ class RolloutManager:
             setting=Setting(self.dispatcher, spec.max_context_len or self.plan.max_context),
             sampling=self.recipe.sampling | spec.sampling,
             generate_path=spec.custom_generate_function_path or self.recipe.generate_path,
-            score=self._reward,
+            score=partial(self._reward, key=spec.reward_key),
             evaluation=True,
         )
         attempts, scope = [], Scope()
@@ -135,23 +157,30 @@ class RolloutManager:
         return [attempt.samples for attempt in await together(attempt.run() for attempt in attempts)]
 
     async def _score(self, samples: list[Sample]) -> None:
-        if self.teacher:
-            await together([self._reward(samples), *map(self.teacher.score, samples)])
+        if self.config.algorithm.pure_distillation:
+            for sample in samples:
+                sample.reward = 0.0
+            work = []
         else:
-            await self._reward(samples)
+            work = [self._reward(samples, self.config.reward.reward_key)]
+        if self.teacher:
+            await together([*work, *map(self.teacher.score, samples)])
+        elif work:
+            await work[0]
 
-    async def _reward(self, samples: list[Sample]) -> None:
+    async def _reward(self, samples: list[Sample], key: str | None) -> None:
         """Of one group under --group-rm, or else of one trajectory's pieces."""
-        options = self.config.reward
+        options, samples = self.config.reward, [s for s in samples if s.status is not Status.FAILED]
         if self.config.algorithm.use_opd and not (options.rm_type or options.custom_rm_path):
             for sample in samples:  # distillation needs no reward
                 if sample.reward is None and not sample.custom_rm_path and "rm_type" not in sample.metadata:
                     sample.reward = 0.0
+        wanted = None if self._plugins_read_rewards else RewardKey(key)
         fanned_out = len(samples) > 1 and not options.group_rm
         if fanned_out and _takes_lists(samples[0].custom_rm_path or options.custom_rm_path):
-            await self.scorer.score([sample for sample in samples if sample.reward is None], as_list=True)
+            await self.scorer.score([sample for sample in samples if sample.reward is None], True, wanted)
         else:
-            await self.scorer.score(samples)
+            await self.scorer.score(samples, key=wanted)
 
     async def _custom(self, path: str, rollout_id: int) -> Rollout:
         version = self.dispatcher.fleet.version if self.dispatcher else rollout_id

@@ -30,7 +30,7 @@ def resumable(starts: list[Group], results: list[Group]) -> Group:
     for slot, (start, pieces) in enumerate(zip(starts, results, strict=True)):
         whole = all(piece.finished for piece in pieces)
         if whole or (len(pieces) == 1 and pieces[0].response_length):
-            origin = start[0].origin or {"slot": slot, "sample": _as_drawn(start[0]).to_dict()}
+            origin = start[0].origin or {"slot": slot, "sample": as_drawn(start[0]).to_dict()}
             for piece in pieces:
                 piece.origin = origin
                 if not whole:
@@ -52,7 +52,7 @@ def restarted(group: Group) -> Group:
         if first.origin:
             fresh["origin", first.origin["slot"]] = Sample.from_dict(first.origin["sample"]).copy()
         else:
-            fresh[place] = _as_drawn(first)
+            fresh[place] = as_drawn(first)
     for sample in fresh.values():
         sample.group_index = group[0].group_index
     return list(fresh.values())
@@ -64,7 +64,7 @@ def mask_earlier_tokens(group: Group) -> None:
             sample.loss_mask = [0] * sample.response_length
 
 
-def _as_drawn(sample: Sample) -> Sample:
+def as_drawn(sample: Sample) -> Sample:
     if not sample.response_length:
         return sample.copy()
     return Sample(tokens=sample.prompt_tokens, **{name: getattr(sample, name) for name in DRAWN_WITH})

@@ -60,7 +60,10 @@ def _copies(dispatcher: Dispatcher, prompt: Any, sampling: Any) -> list[Json]:
     sampling = sampling | {"n": 1}
     if sampling.get("max_new_tokens", 0) is None:
         sampling["max_new_tokens"] = max(plan.max_context - len(ids), 0)
-    return [{"input_ids": ids, "sampling_params": sampling}] * count
+    samplings = [sampling] * count
+    if isinstance(seed := sampling.get("sampling_seed"), int):
+        samplings = [sampling | {"sampling_seed": seed + i} for i in range(count)]
+    return [{"input_ids": ids, "sampling_params": each} for each in samplings]
 
 
 @contextlib.asynccontextmanager

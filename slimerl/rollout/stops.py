@@ -14,10 +14,10 @@ from slimerl.config.hub import local_folder
 def end_tokens(checkpoint: str, tokenizer: Any) -> frozenset[int]:
     """Those at which SGLang ends a reply unasked."""
     found = [tokenizer.eos_token_id, tokenizer.get_added_vocab().get("<|eom_id|>")]
-    folder = local_folder(checkpoint)
+    folder = local_folder(checkpoint, weights=False)
     for file in (folder / "config.json", folder / "generation_config.json"):
         if file.exists():
-            ids = json.loads(file.read_text()).get("eos_token_id")
+            ids = json.loads(file.read_bytes()).get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
     return frozenset(token for token in found if token is not None)
 

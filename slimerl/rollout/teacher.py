@@ -3,9 +3,11 @@
 import asyncio
 import os
 
+from yarl import URL
+
 from slimerl.backend import KEY_VARIABLE
 from slimerl.config.options import EngineOptions
-from slimerl.data.sample import Sample
+from slimerl.data.sample import Sample, Status
 from slimerl.errors import SlimerlError
 from slimerl.rollout.client import EngineClient, EngineUnavailable
 from slimerl.rollout.reply import Json
@@ -15,15 +17,18 @@ BACK_OFF = (0, 0.5, 1, 2, 4, 8, 16)  # seconds before each try
 
 class Teacher:
     def __init__(self, url: str, options: EngineOptions) -> None:
-        address, seconds = (
-            url.rstrip("/").removesuffix("/generate"),
-            options.sglang_router_request_timeout_secs,
-        )
-        self.client = EngineClient(address, os.environ.get(KEY_VARIABLE), seconds)
+        given = URL(url if "://" in url else f"http://{url}")
+        address = given.with_path(given.path.rstrip("/").removesuffix("/generate"), keep_query=True)
+        seconds = options.sglang_router_request_timeout_secs
+        self.client = EngineClient(str(address), os.environ.get(KEY_VARIABLE), seconds)
         self._slots = asyncio.Semaphore(options.sglang_server_concurrency)
 
     async def score(self, sample: Sample) -> None:
-        if sample.teacher_log_probs is not None or not sample.response_length:
+        if (
+            sample.teacher_log_probs is not None
+            or not sample.response_length
+            or sample.status is Status.FAILED
+        ):
             return
         for pause in BACK_OFF:
             await asyncio.sleep(pause)

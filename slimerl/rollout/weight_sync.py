@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import secrets
-import shutil
 from argparse import Namespace
 from collections.abc import Awaitable
 from pathlib import Path
@@ -14,6 +13,7 @@ from slimerl.cluster.actor_group import ActorGroup
 from slimerl.concurrency import cancel
 from slimerl.config.options import Config
 from slimerl.config.plan import Plan
+from slimerl.data import export_folder
 from slimerl.errors import SlimerlError
 from slimerl.plugins import hook
 from slimerl.rollout.client import EngineClient, EngineRefused, EngineUnavailable
@@ -196,7 +196,7 @@ class WeightSync:
             _same(lives), lambda engine: engine.client.call("/update_weights_from_disk", body)
         )
         if not self.config.weights.update_weight_disk_keep_files:
-            shutil.rmtree(folder, ignore_errors=True)
+            export_folder.remove(folder)
 
 
 def _same(lives: dict[Engine, EngineClient]) -> list[Engine]:

@@ -1,10 +1,14 @@
 """What a run prints: short lines on the console, and the same with times in a log file."""
 
+import contextlib
 import logging
 import os
 import re
 import sys
 from pathlib import Path
+
+from slimerl.credentials import masked
+from slimerl.errors import writing
 
 # Control characters but newline and tab, marks that reorder text, and surrogates, which cannot be encoded.
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,12 +27,24 @@ HANDLER_NAME = "slimerl"
 class _ConsoleFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return printable(prefix + record.getMessage())  # a traceback goes to the file only
+        return printable(prefix + masked(record.getMessage()))  # a traceback goes to the file only
 
 
 class _FileFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))  # people read logs in terminals too
+        return printable(masked(super().format(record)))  # people read logs in terminals too
+
+
+class _LogFile(logging.FileHandler):
+    """On a full disk it is silent: the next write that matters says so, in one message."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
 
 
 def configure(log_file: Path | None) -> None:
@@ -42,8 +58,9 @@ def configure(log_file: Path | None) -> None:
 
     file: logging.Handler = logging.NullHandler()  # with no handler at all, Python prints warnings
     if log_file is not None:
-        log_file.parent.mkdir(parents=True, exist_ok=True)
-        file = logging.FileHandler(log_file, encoding="utf-8")
+        with writing(log_file):
+            log_file.parent.mkdir(parents=True, exist_ok=True)
+            file = _LogFile(log_file, encoding="utf-8")
         file.setFormatter(_FileFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     _replace_handler(logging.getLogger(), file)
     logging.captureWarnings(True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from slimerl.credentials import masked_options
 from slimerl.errors import UsageError
 from slimerl.tracking import charts
 from slimerl.tracking.console import printable
@@ -70,7 +71,7 @@ def write_report(run_dir: Path, output: Path | None = None) -> Path:
         charts=_charts(history),
         phases=_phases(history.metrics),
         event_titles=EVENTS,
-        settings={name: _setting(value) for name, value in history.settings.items()},
+        settings={name: _setting(value) for name, value in masked_options(history.settings).items()},
     )
     output = output or run_dir / "report.html"
     try:

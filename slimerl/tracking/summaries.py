@@ -21,6 +21,7 @@ def rollout_metrics(
     prompted = sum(sample.prefix_cache_info.total_prompt_tokens for sample in samples)
     metrics = _mean_reward("rollout/raw_reward", rewards) | _sample_metrics("rollout", samples, reward_key)
     metrics |= {
+        "rollout/failed_samples": sum(sample.status is Status.FAILED for sample in samples),
         "rollout/truncated": _truncated_ratio(samples),
         "rollout/truncated_ratio": _truncated_ratio(samples),
         "rollout/response_lengths": fmean(sample.response_length for sample in samples),

@@ -1,5 +1,6 @@
 """Writes a run's folder: its options, metrics, events and a few samples."""
 
+import contextlib
 import heapq
 import json
 import math
@@ -9,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.config.options import TrackingOptions
+from slimerl.credentials import masked, masked_options
 from slimerl.data.sample import Group
+from slimerl.errors import writing
 from slimerl.tracking.dashboards import TensorBoard, Wandb
 from slimerl.tracking.summaries import trajectory_rewards
 from slimerl.tracking.transcripts import transcribe
@@ -23,21 +26,21 @@ KEPT_CHARACTERS = 6000
 
 
 class Tracker:
-    """`settings` are the resolved options, with secrets masked. `run_id` is the same in every resume."""
+    """`settings` are the resolved options. `run_id` is the same in every resume."""
 
     def __init__(
         self, options: TrackingOptions, run_dir: Path, run_id: str, settings: dict[str, Any]
     ) -> None:
-        self._run_dir = run_dir
-        run_dir.mkdir(parents=True, exist_ok=True)
-        (run_dir / "options.json").write_text(json.dumps(settings, indent=2, default=str) + "\n")
+        self._run_dir, settings = run_dir, masked_options(settings)
+        self._replace(run_dir / "options.json", json.dumps(settings, indent=2, default=str) + "\n")
         self._dashboards: list[Wandb | TensorBoard] = []
-        if options.use_wandb:
-            self._dashboards.append(Wandb(options, run_dir, run_id, settings))
-        if options.use_tensorboard:
-            self._dashboards.append(TensorBoard(run_dir / "tensorboard"))
-        for name in ("metrics.jsonl", "events.jsonl"):
-            _drop_unfinished_line(run_dir / name)
+        with writing(run_dir):
+            if options.use_wandb:
+                self._dashboards.append(Wandb(options, run_dir, run_id, settings))
+            if options.use_tensorboard:
+                self._dashboards.append(TensorBoard(run_dir / "tensorboard"))
+            for name in ("metrics.jsonl", "events.jsonl"):
+                _drop_unfinished_line(run_dir / name)
 
     def log(self, metrics: dict[str, float]) -> None:
         """`metrics` holds exactly one of the AXES."""
@@ -46,13 +49,14 @@ class Tracker:
         values = {name: _plain(value) for name, value in metrics.items() if name != axis}
         self._append("metrics.jsonl", {axis: step} | values)
         finite = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        for dashboard in self._dashboards:
-            dashboard.log(finite, axis, step)
+        with writing(self._run_dir):
+            for dashboard in self._dashboards:
+                dashboard.log(finite, axis, step)
 
     def event(self, kind: str, message: str, rollout_id: int) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self._append(
-            "events.jsonl", {"time": now, "kind": kind, "rollout_id": rollout_id, "message": message}
+            "events.jsonl", {"time": now, "kind": kind, "rollout_id": rollout_id, "message": masked(message)}
         )
 
     def keep_samples(
@@ -69,10 +73,7 @@ class Tracker:
             transcribe(_extremes(each, reward_key), tokenizer, reward_key, KEPT_CHARACTERS) for each in chosen
         ]
         folder = self._run_dir / "samples"
-        folder.mkdir(exist_ok=True)
-        draft = folder / "draft"  # a report may be reading
-        draft.write_text(json.dumps({"rollout_id": rollout_id, "groups": kept}))
-        draft.replace(folder / f"{rollout_id}.json")
+        self._replace(folder / f"{rollout_id}.json", json.dumps({"rollout_id": rollout_id, "groups": kept}))
         stride = 2 ** (rollout_id // KEPT_ROLLOUTS).bit_length()
         wanted = {f"{each}.json" for each in (*range(0, rollout_id, stride), rollout_id)}
         for path in folder.glob("*.json"):
@@ -81,11 +82,32 @@ class Tracker:
 
     def close(self) -> None:
         while self._dashboards:
-            self._dashboards.pop().close()
+            with contextlib.suppress(OSError):  # `log` has reported a full disk
+                self._dashboards.pop().close()
+
+    def _replace(self, path: Path, text: str) -> None:
+        """All at once, since a report may be reading."""
+        draft = path.with_name(".slimerl.draft")
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text)
+            draft.replace(path)
 
     def _append(self, name: str, record: dict[str, Any]) -> None:
-        with (self._run_dir / name).open("a") as file:
+        with writing(path := self._run_dir / name), path.open("a") as file:
             file.write(json.dumps(record, allow_nan=False, default=str) + "\n")
+
+
+def foreign_files(run_dir: Path) -> list[Path]:
+    """The files that a run would change or delete in this folder, unless an earlier run wrote them."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if {"hf_checkpoint", "max_engine_restarts"} <= set(
+            json.loads((run_dir / "options.json").read_bytes())
+        ):
+            return []
+    files = [run_dir / name for name in ("options.json", "metrics.jsonl", "events.jsonl")]
+    files += [path for path in run_dir.glob("samples/*.json") if path.stem.isdigit()]
+    return [path for path in files if path.exists()]
 
 
 def _plain(value: Any) -> Any:

@@ -11,7 +11,7 @@ from slimerl.batching.sequence import Sequence
 from slimerl.batching.steps import divide
 from slimerl.config.flags import parse
 from slimerl.config.options.training import AlgorithmOptions
-from slimerl.data.sample import Sample
+from slimerl.data.sample import Sample, Status
 from slimerl.errors import SlimerlError
 from slimerl.loops.gap import GAP, check_gap, gap_metric
 from slimerl.loops.rewarded import rewarded
@@ -67,7 +67,7 @@ def test_samples_with_no_loss_token_get_no_nan(estimator):
 
 def test_failed_rewards_leave_the_rollout():
     samples = [Sample(index=i, reward=reward) for i, reward in enumerate([1, None, 0, math.nan])]
-    kept = rewarded(samples, parse(["--hf-checkpoint", "m"]), None)
+    kept = rewarded(samples, parse(["--hf-checkpoint", "m"]), None, 512)
     assert [sample.index for sample in kept.samples] == [0, 2] and kept.raw.tolist() == [1, 0]
 
 
@@ -100,3 +100,33 @@ def test_the_gap_is_judged_by_engine_on_tokens_of_the_current_weights():
     check_gap(batch, samples, version=3, limit=0.005)
     with pytest.raises(SlimerlError, match="bad and the trainer disagree"):
         check_gap(batch, samples, version=2, limit=0.6)
+
+
+def test_a_failed_sample_is_not_trained_whatever_its_reward_or_loss():
+    samples = [Sample(index=0, reward=1.0, status=Status.FAILED), Sample(index=1, reward=0.0)]
+    for flags in ([], ["--loss-type", "sft_loss"]):
+        kept = rewarded(samples, parse(["--hf-checkpoint", "m", *flags]), None, 512)
+        assert [sample.index for sample in kept.samples] == [1]
+
+
+@pytest.mark.parametrize(("context", "penalties"), [(512, [0, 0, 0]), (40, [0, 0.5, 1]), (20, [1, 1, 1])])
+def test_the_overlong_penalty_is_measured_from_the_room_that_a_sample_has(context, penalties):
+    config = parse(
+        ["--hf-checkpoint", "m", "--rollout-max-response-len", "64", "--overlong-buffer-len", "16"]
+    )
+    samples = [Sample(tokens=[0] * (10 + n), response_length=n, reward=0.0) for n in (14, 22, 30)]
+    assert (-rewarded(samples, config, None, context).raw).tolist() == penalties
+
+
+@pytest.mark.parametrize(
+    ("options", "rewards", "expected"),
+    [
+        ({}, [1, 0, 0, 1], [1, -1, -1, 1]),
+        ({"disable_grpo_std_normalization": True}, [1, 0, 0, 0], [0.75, -0.25, -0.25, -0.25]),
+        ({"advantage_estimator": "rloo"}, [1, 0, 3, 1], [-1, -2, 2.5, 0.5]),
+        ({}, [1, 1, 0, 0], [0.5**0.5, 0.5**0.5, -(0.5**0.5), -(0.5**0.5)]),
+    ],
+)
+def test_each_piece_is_credited_with_its_own_reward(options, rewards, expected):
+    batch = sequences([0] * 4, trajectories=[0, 0, 1, 1])
+    assert advantages(batch, rewards, **options) == pytest.approx(expected, rel=1e-5)

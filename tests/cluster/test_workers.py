@@ -1,18 +1,28 @@
 """What a worker is given, and what is asked of its device."""
 
+import logging
 import socket
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from slimerl.cluster.host import Site
-from slimerl.cluster.network import LOOPBACK, hold_port
+from slimerl.cluster.network import LOOPBACK, hold_port, interface_variables
 from slimerl.cluster.placement import Placement
-from slimerl.cluster.preflight import PACKAGES, Findings, judge
+from slimerl.cluster.preflight import PACKAGES, Findings, judge, missing_tools
+from slimerl.cluster.variables import NodeEnvironment, node_environment, process_variables
 from slimerl.config.hardware import GIB
 from slimerl.config.plan import Environment, Reservation, Slot
 
 HEALTHY = Findings(dict.fromkeys(PACKAGES, "1"), "H100", (9, 0), GIB)
+
+
+def variables_of(environment, *nodes):
+    """For a process on the first of these nodes, each given by its environment."""
+    sites = [Site(LOOPBACK, ["4", "6"], {}, NodeEnvironment(node, "saver.so", "/cu13/lib")) for node in nodes]
+    return Placement(Reservation("cuda", (2,)), None, [], sites).variables([Slot(0, 1)], environment, "name")
 
 
 @pytest.mark.parametrize(
@@ -25,9 +35,7 @@ HEALTHY = Findings(dict.fromkeys(PACKAGES, "1"), "H100", (9, 0), GIB)
     ],
 )
 def test_the_memory_saver_adds_to_a_users_preload(of_node, of_flags, offload, preload):
-    site = Site(LOOPBACK, ["4", "6"], {}, of_node, "saver.so")
-    placement = Placement(Reservation("cuda", (2,)), None, [], [site])
-    variables = placement.variables([Slot(0, 1)], Environment(of_flags, offload), "trainer-0")
+    variables = variables_of(Environment(of_flags, offload), {"LD_PRELOAD": of_node})
     assert (variables.get("LD_PRELOAD"), variables["CUDA_VISIBLE_DEVICES"]) == (preload, "6")
 
 
@@ -56,3 +64,58 @@ def test_a_held_port_is_for_a_server_and_no_other_socket():
         with pytest.raises(OSError, match="in use"):
             other.bind(held.getsockname())
         socket.create_server(held.getsockname()).close()
+
+
+def test_a_default_yields_to_one_value_of_the_users_for_the_whole_job(monkeypatch):
+    name = "NCCL_CUMEM_ENABLE"
+    monkeypatch.delenv(name, raising=False)
+    plain = Environment({}, defaults={name: "0"})
+    assert variables_of(plain, {}, {})[name] == "0"
+    assert variables_of(plain, {}, {name: "1"})[name] == "1"
+    assert variables_of(replace(plain, variables={name: "0"}), {name: "1"})[name] == "0"
+    monkeypatch.setenv(name, "1")
+    assert variables_of(plain, {name: "0"})[name] == "1"
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_expandable_segments_are_taken_out_with_a_note(name, caplog):
+    caplog.set_level(logging.INFO, "slimerl")
+    setting = {name: "max_split_size_mb:64, expandable_segments:True"}
+    assert variables_of(Environment({}, ordinary_segments=True), setting)[name] == "max_split_size_mb:64"
+    assert variables_of(Environment(setting, ordinary_segments=True), {})[name] == "max_split_size_mb:64"
+    assert name not in variables_of(Environment({}), setting)
+    assert caplog.text.count(f"taken out of {name}") == 1
+
+
+def test_the_memory_saver_finds_torchs_cuda_runtime_with_no_toolkit(monkeypatch):
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    node = node_environment()
+    assert (Path(node.cuda_runtime) / "libcudart.so.13").exists()
+    variables = process_variables(Environment({"LD_LIBRARY_PATH": "/own"}, memory_saver=True), node, {})
+    assert variables["LD_LIBRARY_PATH"] == f"/own:{node.cuda_runtime}"
+    # Only the driver's own library may still be missing, on a machine with no GPU.
+    assert all("libcuda.so" in problem for problem in missing_tools(variables, compilers=False))
+
+
+def test_a_preload_that_fails_is_named():
+    (problem,) = missing_tools({"LD_PRELOAD": "/absent/saver.so"}, compilers=False)
+    assert "cannot preload" in problem and "/absent/saver.so" in problem
+
+
+def test_missing_compilers_are_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", str(tmp_path / "bin/g++"))
+    nvcc, cxx = missing_tools(None, compilers=True)
+    assert f"no nvcc at {tmp_path}/bin/nvcc" in nvcc and "no C++ compiler" in cxx
+    (tmp_path / "bin").mkdir()
+    for name in ("nvcc", "g++"):
+        (tmp_path / "bin" / name).touch(0o755)
+    assert missing_tools(None, compilers=True) == []
+
+
+def test_nccl_and_gloo_get_exactly_the_interface_of_the_address(monkeypatch):
+    interfaces = {"eth10": "10.0.1.1", "eth1": "10.0.0.1"}
+    found = {name: [SimpleNamespace(address=address)] for name, address in interfaces.items()}
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: found)
+    variables = interface_variables("10.0.0.1")
+    assert (variables["NCCL_SOCKET_IFNAME"], variables["GLOO_SOCKET_IFNAME"]) == ("=eth1", "eth1")

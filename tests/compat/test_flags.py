@@ -178,3 +178,13 @@ def test_the_default_evaluation_stays_beside_another_rollout_function():
 def test_a_flag_that_would_change_the_result_is_refused(line, message):
     with pytest.raises(UsageError, match=message):
         config(line)
+
+
+def test_slimes_teacher_reward_stays_for_a_users_own_post_processing():
+    parsed = config(f"--use-opd --custom-rm-path {TEACHER}.reward_func --custom-reward-post-process-path a.b")
+    assert parsed.reward.custom_rm_path and not parsed.algorithm.pure_distillation
+
+
+def test_a_mask_type_is_not_said_to_change_nothing():
+    (note,) = config("--loss-mask-type qwen3").notes
+    assert "may differ from slime's" in note and "not needed" not in note

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import importlib
 import json
 import socket
 import threading
@@ -9,9 +10,12 @@ from argparse import Namespace
 
 import pytest
 
+from slimerl import Sample
+from slimerl.data.dumps import load_dump, save_dump
 from slimerl.data.ledger import Ledger
-from slimerl.errors import SlimerlError
+from slimerl.errors import SlimerlError, UsageError
 from slimerl.plugins import load_function
+from slimerl.tracking.transcripts import transcribe
 from tests.rollout.conftest import folder, stack  # noqa: F401 (fixtures)
 from tests.rollout.stack import PLUGIN, in_a_loop, labels, row_of, says, until
 from tests.scripted_engine import ScriptedEngine, decode, log_prob
@@ -29,6 +33,7 @@ rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std
 rollout.fully_async_rollout.generate_rollout_fully_async rollout.on_policy_distillation.reward_func
 rollout.on_policy_distillation.post_process_rewards rollout.data_source.RolloutDataSourceWithBuffer
 backends.megatron_utils.cp_utils.all_gather_with_cp backends.megatron_utils.cp_utils.slice_log_prob_with_cp
+rollout.rm_hub.grade_answer_verl rollout.sglang_streaming_rollout.generate_streaming
 """
 FILE = """
 from slime.rollout.rm_hub.math_utils import grade_answer_verl
@@ -242,8 +247,100 @@ async def test_distillation_through_the_reward(stack):
         teacher = Namespace(rm_url=f"http://{run.engine.address}/generate")
         return await slime("rollout.on_policy_distillation.reward_func")(teacher, sample)
 
-    async with stack(f"--custom-rm-path {PLUGIN}.reward", reward=reward) as run:
+    flags = f"--custom-rm-path {PLUGIN}.reward --custom-reward-post-process-path {PLUGIN}.keep"
+    async with stack(flags, reward=reward) as run:
         samples = (await run.manager.generate(0)).samples
     process = slime("rollout.on_policy_distillation.post_process_rewards")
     assert process(run.inputs.args, samples) == ([0] * 4, [0] * 4)
     assert samples[0].teacher_log_probs == [log_prob(token) for token in samples[0].tokens[-8:]]
+
+
+def test_the_functions_of_slimes_contract_tests():
+    call = slime("rollout.base_types.call_rollout_fn")
+    assert call(lambda n, evaluation: [n], 3, evaluation=False).samples == [3]
+    assert call(lambda evaluation: {"set": {}}, evaluation=True).data == {"set": {}}
+    buffer = [1, 2, 3]
+    assert (slime("rollout.data_source.pop_first")(None, None, buffer, 2), buffer) == ([1, 2], [3])
+
+    filters = slime("rollout.filter_hub.base_types")
+    assert filters.call_dynamic_filter(None).keep and not filters.call_dynamic_filter(lambda: False).keep
+    fallback = slime("rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std_with_fallback")
+    verdict = filters.call_dynamic_filter(fallback, Namespace(reward_key=None), [Sample(reward=1.0)] * 2)
+    assert (verdict.keep, verdict.reason, verdict.keep_when_insufficient) == (False, "zero_std_1.0", True)
+    drops = filters.should_drop_dynamic_filter_output
+    assert [drops(verdict, remaining_batch_size=n, target_data_size=4) for n in (4, 5)] == [False, True]
+
+
+def test_icepop_gives_no_weight_to_a_token_out_of_bounds():
+    import torch
+
+    loss, masks, metrics = slime("backends.megatron_utils.loss.icepop_function")(
+        args=Namespace(tis_clip_low=0.5, tis_clip=2.0),
+        pg_loss=torch.ones(3),
+        train_log_probs=[torch.tensor([0.25, 1.5, 4.0]).log()],
+        rollout_log_probs=[torch.zeros(3)],
+        loss_masks="as given",
+        total_lengths=[5],
+        response_lengths=[3],
+    )
+    assert (loss.tolist(), masks) == (pytest.approx([0, 1.5, 0]), "as given")
+    assert metrics["tis_clipfrac"].tolist() == [1, 0, 1]
+
+
+def test_what_has_no_stand_in_says_what_to_do():
+    with pytest.raises(ImportError, match="text only"):
+        slime("utils.processing_utils").encode_image_for_rollout_engine  # noqa: B018
+    with pytest.raises(ImportError, match=r"slimerl\.Episode"):
+        importlib.import_module("slime.agent.harness")
+
+
+@in_a_loop
+async def test_a_path_with_no_stand_in_is_refused_and_streaming_is_built_in(stack):
+    with pytest.raises(UsageError, match="not among the stand-ins"):
+        async with stack("--custom-generate-function-path slime.rollout._fanout_test_helpers.generate"):
+            pass
+    streaming = "--custom-generate-function-path slime.rollout.sglang_streaming_rollout.generate_streaming"
+    async with stack(streaming) as run:
+        assert [sample.response_length for sample in (await run.manager.generate(0)).samples] == [8] * 4
+
+
+@in_a_loop
+async def test_tau_benchs_rows_and_results(stack, tmp_path):
+    def generate(args, sample, sampling):
+        return Sample(prompt=sample.prompt, tokens=[9, 9], response_length=1, reward=1.0, status="truncated")
+
+    (tmp_path / "tasks.jsonl").write_text('{"index": 0, "label": 0}\n{"index": [1], "label": 0}\n')
+    rows = f"--prompt-data {tmp_path}/tasks.jsonl --input-key index"
+    async with stack(f"{rows} --custom-generate-function-path {PLUGIN}.generate", generate=generate) as run:
+        samples = (await run.manager.generate(0)).samples
+    save_dump(f"{tmp_path}/0.pt", 0, samples)
+    found = [(sample.prompt, sample.status) for sample in load_dump(tmp_path / "0.pt")]
+    assert found == [(prompt, Sample.Status.TRUNCATED) for prompt in (0, 0, [1], [1])]
+    assert transcribe(samples[:2], None, None, 100)["samples"][0]["status"] == "truncated"
+    with pytest.raises(UsageError, match="must be a string or a list"):
+        async with stack(rows):
+            pass
+
+
+@in_a_loop
+async def test_args_are_filled_in_as_in_slime(stack):
+    async with stack("--rollout-max-context-len 100 --reward-key acc") as run:
+        args = run.inputs.args
+    assert (args.eval_max_context_len, args.rollout_max_prompt_len, args.eval_reward_key) == (100, 99, "acc")
+
+
+@in_a_loop
+async def test_slimes_two_distillation_functions_mean_a_reward_of_0(stack, folder):
+    teacher, module = await ScriptedEngine().start(), "slime.rollout.on_policy_distillation"
+    flags = (
+        f"--use-opd --rm-url http://{teacher.address}/generate --custom-rm-path {module}.reward_func "
+        f"--custom-reward-post-process-path {module}.post_process_rewards --rm-type f1 "
+        f"--rollout-max-response-len 1 --eval-prompt-data few {folder}/prompts.jsonl@[1:2]"
+    )
+    async with stack(flags) as run:
+        run.engine.next_token = says("1")
+        samples = (await run.manager.generate(0)).samples
+        results, _ = await run.manager.evaluate(0)
+    await teacher.stop()
+    assert [(sample.reward, len(sample.teacher_log_probs)) for sample in samples] == [(0, 1)] * 4
+    assert results["few"][0][0].reward == 1

@@ -252,6 +252,8 @@ def test_a_slime_launch_script_is_planned():
         ("", "--kl-loss-type low_var_kl"),
         ("--use-kl-loss", "--ref-update-interval 2"),
         ("", "--tis-clip 3"),
+        ("", "--partial-rollout"),
+        ("--rm-type math", "--rm-url http://a"),
         ("", "--gamma 0.9"),
         ("", "--num-critic-only-steps 1"),
         ("", "--num-epoch 3"),
@@ -274,7 +276,7 @@ def test_a_harmless_idle_option_gets_one_note(flags, idle):
 
 
 def test_a_plain_job_has_no_notes():
-    plan = plan_of("--save s --save-interval 2 --eval-prompt-data e --eval-interval 2 --kl-coef 0.1")
+    plan = plan_of("--save s --save-interval 2 --eval-prompt-data e --eval-interval 2 --entropy-coef 0.1")
     assert plan.notes == plan.warnings == ()
 
 
@@ -292,6 +294,7 @@ def test_a_plain_job_has_no_notes():
         ("--use-routing-replay", "needs a model with experts"),
         ("--use-opd --opd-type sglang --opd-teacher-load t", "--opd-type sglang takes --rm-url"),
         ("--sglang-port 1", "cannot be set"),
+        ("--rollout-stop-token-ids 99999", "outside the model's vocabulary"),
         ("--rollout-temperture 1", r"did you mean --rollout-temperature\?"),
         ("--lr fast", "--lr fast: .*number"),
     ],
@@ -345,7 +348,9 @@ def run(*argv):
     ],
 )
 def test_quick_answers_import_nothing_heavy(tmp_path, flags, status, text):
-    process, imported = run(*JOB.split(), "--hf-checkpoint", tiny.config_only(tmp_path), *flags.split())
+    (tmp_path / "rows.jsonl").write_text('{"input": "a"}')
+    files = ["--hf-checkpoint", tiny.config_only(tmp_path), "--prompt-data", tmp_path / "rows.jsonl"]
+    process, imported = run(*JOB.split(), *files, "--rm-type", "random", *flags.split())
     assert process.returncode == status
     assert process.stderr == [text] if status else text in process.stdout
     assert "slimerl" in imported and not imported & {"torch", "ray", "megatron", "sglang", "transformers"}

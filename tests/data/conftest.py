@@ -36,7 +36,9 @@ def write(tmp_path):
 
 @pytest.fixture
 def load(tokenizer):
-    def prompt_set(*paths, limit=1000, supervised=False, tokenizer=tokenizer, **options):
-        return PromptSet(DataOptions(prompt_data=paths, **options), tokenizer, limit, supervised)
+    def prompt_set(*paths, limit=1000, supervised=False, evaluation=False, tokenizer=tokenizer, **options):
+        return PromptSet(
+            DataOptions(prompt_data=paths, **options), tokenizer, limit, supervised, evaluation=evaluation
+        )
 
     return prompt_set

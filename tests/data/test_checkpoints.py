@@ -1,10 +1,17 @@
 """The --save folder survives a death at any moment, and says when it is damaged."""
 
+import asyncio
 import errno
 import io
 import itertools
 import json
 import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,22 +19,26 @@ import pytest
 from slimerl.config.flags import parse
 from slimerl.config.hardware import this_machine
 from slimerl.config.hub import read_architecture
+from slimerl.config.options import CheckpointOptions, FaultOptions
 from slimerl.config.planner import make_plan
 from slimerl.data import checkpoints
 from slimerl.data.checkpoints import MANIFEST, TRACKER, Checkpoint, latest_folder, read_checkpoint
 from slimerl.errors import UsageError
-from slimerl.loops.start import find_start
+from slimerl.loops.saving import Saver
+from slimerl.loops.start import Start, find_start
 from tests import tiny
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 OPERATIONS = {os: ("mkdir", "rename", "replace", "unlink", "rmdir", "fsync", "open"), io: ("open",)}
 
 
-def save(root, rollout_id, keep=1):
+def save(root, rollout_id, keep=1, spared=()):
     folder = checkpoints.begin(root, rollout_id)
     (folder / "critic").mkdir()
     for name in (".metadata", "__0_0.distcp", "critic/.metadata"):
         (folder / name).write_text(f"weights {rollout_id}")
-    checkpoints.commit(Checkpoint(folder, rollout_id, 2 * rollout_id, "run"), {"offset": rollout_id}, keep)
+    checkpoint = Checkpoint(folder, rollout_id, 2 * rollout_id, "run")
+    checkpoints.commit(checkpoint, {"offset": rollout_id}, keep, spared)
 
 
 def loadable(root):
@@ -87,7 +98,7 @@ def test_a_failure_at_any_operation_leaves_the_last_checkpoint(tmp_path, monkeyp
         again = 5 if outcomes[-1] == 4 else 4  # what the resumed run saves next
         save(root, again)
         assert loadable(root) == again
-        assert {path.name for path in root.iterdir()} == {TRACKER, "rollout", f"iter_000000{again}"}
+        assert {path.name for path in root.iterdir()} == {TRACKER, f"iter_000000{again}"}
     assert len(outcomes) > 25 and [key for key, _ in itertools.groupby(outcomes)] == [before, 4]
 
 
@@ -96,7 +107,92 @@ def test_only_our_oldest_checkpoints_are_deleted(tmp_path):
     for rollout_id in (1, 2, 3):
         save(tmp_path, rollout_id, keep=2)
     assert sorted(path.name[-1] for path in tmp_path.glob("iter_*")) == ["0", "2", "3"]
-    assert sorted(path.stem[-1] for path in tmp_path.glob("rollout/*")) == ["2", "3"]
+
+
+def test_a_checkpoint_that_holds_a_users_file_or_the_reference_is_kept(tmp_path):
+    save(tmp_path, 0)
+    (tmp_path / "iter_0000000/notes.txt").touch()
+    save(tmp_path, 1)
+    save(tmp_path, 2, spared={tmp_path / "iter_0000001"})
+    assert sorted(path.name[-1] for path in tmp_path.glob("iter_*")) == ["0", "1", "2"]
+
+
+def test_a_link_to_an_old_checkpoint_goes_and_its_target_stays(tmp_path):
+    save(root := tmp_path / "saved", 1)
+    (root / "iter_0000001").rename(tmp_path / "other disk")
+    for name in ("iter_0000001", "iter_0000000.old.incomplete"):
+        (root / name).symlink_to(tmp_path / "other disk")
+    assert loadable(root) == 1
+    save(root, 2)
+    assert {path.name for path in root.iterdir()} == {TRACKER, "iter_0000002"}
+    assert loadable(tmp_path / "other disk") == 1
+
+
+def test_one_checkpoint_is_whole_by_itself(start, tmp_path):
+    save(tmp_path / "saved", 3)
+    shutil.copytree(tmp_path / "saved/iter_0000003", tmp_path / "kept/best")
+    shutil.rmtree(tmp_path / "saved")
+    assert start(f"--load {tmp_path}/kept/best").checkpoint.data_state() == {"offset": 3}
+    with pytest.raises(UsageError, match="is one checkpoint"):
+        start(f"--load {tmp_path}/kept/best --save {tmp_path}/kept/best")
+
+
+def test_version_1_loads_through_a_link_and_is_cleared_away_whole(start, tmp_path):
+    root = shutil.copytree(FIXTURES / "version_1/checkpoint", tmp_path / "saved")
+    (root / "iter_0000000").rename(tmp_path / "far")
+    (root / "iter_0000000").symlink_to(tmp_path / "far")
+    for folder in (root, root / "iter_0000000"):
+        assert "random" in start(f"--load {folder} --save {root}").checkpoint.data_state()
+    root = shutil.copytree(FIXTURES / "version_1/checkpoint", tmp_path / "plain")
+    save(root, 1)
+    assert {path.name for path in root.rglob("*") if "iter_0000001" not in path.parts} == {TRACKER, "rollout"}
+
+
+def test_a_folder_with_checkpoints_and_an_export_resumes(start, tmp_path):
+    save(root := tiny.config_only(tmp_path / "all"), 3)
+    assert start(f"--load {root} --save {root} --save-hf {root}").rollout_id == 4
+
+
+def test_one_job_owns_a_folder_until_its_process_ends(tmp_path):
+    code = "import sys, pathlib, slimerl.data.checkpoints as c\nwith c.owning(pathlib.Path(sys.argv[1])):"
+    command = [sys.executable, "-c", f"{code} print(flush=True); input()", tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        first.stdout.readline()
+        with pytest.raises(UsageError, match=f"--save {tmp_path} is in use"), checkpoints.owning(tmp_path):
+            pass
+        first.kill()
+    with checkpoints.owning(tmp_path):
+        save(tmp_path, 0)
+    assert loadable(tmp_path) == 0
+
+
+def test_a_restart_waits_for_a_commit(tmp_path, monkeypatch):
+    async def ranks(method, *args):
+        if method == "save":
+            (args[0] / ".metadata").touch()
+        return [True]
+
+    def slowly(*args, commit=checkpoints.commit):
+        committing.set()
+        time.sleep(0.3)
+        commit(*args)
+
+    async def die_in_a_commit():
+        options = CheckpointOptions(save=str(tmp_path), async_save=True, keep_last_checkpoints=1)
+        trainer, ledger = (
+            SimpleNamespace(all=ranks, faults=FaultOptions()),
+            SimpleNamespace(state=lambda _: {}),
+        )
+        saver = Saver(options, trainer, ledger, Start({}, frozenset(), None, "run"))
+        await saver.save(2, 4)
+        await asyncio.to_thread(committing.wait)
+        await saver.close()
+        return latest_folder(tmp_path).name
+
+    save(tmp_path, 1)
+    committing = threading.Event()
+    monkeypatch.setattr(checkpoints, "commit", slowly)
+    assert asyncio.run(die_in_a_commit()) == "iter_0000002"
 
 
 @pytest.fixture
@@ -108,7 +204,8 @@ def start(tmp_path):
         config = parse(f"{job} {flags}".split())
         plan = make_plan(config, read_architecture(model), this_machine())
         return find_start(
-            SimpleNamespace(config=config, plan=plan, hf_folder=model, num_rollout=9), restarting
+            SimpleNamespace(config=config, plan=plan, hf_folder=model, num_rollout=9, prompts=None),
+            restarting,
         )
 
     return find
@@ -163,9 +260,9 @@ def test_a_teacher_must_fit_the_layout_and_the_vocabulary(start, tmp_path):
         ("iter_0000003/critic/.metadata", "cut", "damaged: critic/.metadata has 3 bytes"),
         (f"iter_0000003/{MANIFEST}", None, "damaged: slimerl.json is missing"),
         (f"iter_0000003/{MANIFEST}", "{", "damaged"),
-        (f"iter_0000003/{MANIFEST}", json.dumps({"format_version": 2}), "upgrade slimerl"),
-        ("rollout/global_dataset_state_dict_3.pt", None, "damaged: cannot read"),
-        ("rollout/global_dataset_state_dict_3.pt", "cut", "damaged: cannot read"),
+        (f"iter_0000003/{MANIFEST}", json.dumps({"format_version": 3}), "upgrade slimerl"),
+        ("iter_0000003/data_state.pt", None, "damaged: .*data_state.pt"),
+        ("iter_0000003/data_state.pt", "cut", "damaged: data_state.pt has 3 bytes"),
     ],
 )
 def test_a_damaged_checkpoint_is_an_error(start, tmp_path, name, content, message):

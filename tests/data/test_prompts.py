@@ -48,9 +48,9 @@ def test_only_messages_are_rendered_without_the_flag(write, load):
 
 def test_template_arguments_and_failures(write, load):
     tokenizer, path = tiny.tokenizer(), write([{"input": "a"}, {"input": HELLO}])
-    tokenizer.chat_template = "{{ mood if mood else raise_exception('no mood') }}"
+    tokenizer.chat_template = "{{ mood if mood else raise_exception('no mood') }} {{ messages[0].content }}"
     prompts = load(path, tokenizer=tokenizer, apply_chat_template_kwargs={"mood": "ok"})
-    assert tokenizer.decode(prompts.sample(1).tokens) == "ok"
+    assert tokenizer.decode(prompts.sample(1).tokens) == "ok hi"
     with pytest.raises(UsageError, match=r"line 2: the chat template cannot render 'input': no mood"):
         load(path, tokenizer=tokenizer)
     tokenizer.chat_template = None

@@ -140,3 +140,29 @@ def test_a_file_rewritten_during_the_run_is_not_misread(write, load):
     Path(path).write_bytes(b"\n".join(LINES[1:]))
     with pytest.raises(UsageError, match="was changed"):
         prompts.sample(2)
+
+
+@pytest.mark.parametrize("inside", ["", "data/"])
+def test_a_folder_in_the_hubs_layout_gives_one_split(write, load, tmp_path, inside):
+    for split, rows in (("train", ROWS[:2]), ("test", ROWS[2:3]), ("validation", ROWS[3:])):
+        write(rows, f"{inside}{split}-00000-of-00001.parquet")
+    write(b'{"default": {}}', "dataset_infos.json")
+    assert read(load(str(tmp_path), label_key="label")) == ROWS[:2]
+    assert read(load(str(tmp_path), label_key="label", evaluation=True)) == ROWS[2:3]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("a.jsonl b.jsonl.gz", r"b\.jsonl\.gz: \.gz files are not read"),
+        ("a.jsonl b.csv", r"b\.csv: \.csv files are not read"),
+        ("rows.jsonl rows_test.jsonl", r"mixes splits: rows\.jsonl \(no split\), rows_test\.jsonl \(test\)"),
+        ("dev.jsonl test.jsonl", "mixes splits"),
+        ("main/train.jsonl socratic/train.jsonl", "name one of its folders: main, socratic"),
+    ],
+)
+def test_a_folder_passes_over_no_rows_in_silence(write, load, tmp_path, names, message):
+    for name in names.split():
+        write(ROWS, name)
+    with pytest.raises(UsageError, match=message):
+        load(str(tmp_path))

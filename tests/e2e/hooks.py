@@ -1,5 +1,6 @@
 """Plug-ins with which the tests act at a chosen moment of a run."""
 
+import asyncio
 import json
 import mmap
 import os
@@ -83,3 +84,13 @@ def oracle_rollout(args, rollout_id, data_source, evaluation=False):
 
     samples = oracle.rollout(rollout_id, sizes=(4, 4, 4, 4))
     return [samples[start : start + 4] for start in range(0, 16, 4)]
+
+
+def exit_in_the_second_rollout(rollout_id, args, samples, metrics, seconds):
+    if rollout_id == 1:
+        raise {"exit": SystemExit(0), "cancel": asyncio.CancelledError()}[os.environ["MISHAP"]]
+
+
+def hold_back_the_trainer(args, rollout_id, data):
+    """So that every token of the next rollout is one version old."""
+    time.sleep(1)

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -28,7 +29,8 @@ RECIPES = {
 def test_a_recipe_plans_from_a_config_alone(tmp_path, recipe):
     family, sizes, more, placement = RECIPES[recipe]
     model = tiny.config_only(tmp_path, family, **QWEN3, **dict(zip(SIZES, sizes, strict=True)), **more)
-    variables = {"PYTHON": sys.executable, "MODEL": str(model), "DATA": "absent.jsonl", "OUT": "absent"}
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "1 + 1?", "label": "2"}')
+    variables = {"PYTHON": sys.executable, "MODEL": str(model), "DATA": "rows.jsonl", "OUT": "absent"}
     result = subprocess.run(
         [ROOT / "scripts" / "recipes" / recipe, "--dry-run", "--max-tokens-per-gpu", "9000"],
         env=os.environ | variables,
@@ -42,3 +44,13 @@ def test_a_recipe_plans_from_a_config_alone(tmp_path, recipe):
     assert "9000 tokens a micro-batch" in result.stdout
     warnings = [line for line in result.stdout.splitlines() if line.startswith("  warning")]
     assert all("host memory" in line for line in warnings)  # which is this machine's
+
+
+def test_ray_job_stop_leaves_the_time_to_save(tmp_path):
+    (tmp_path / "ray").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')  # shows what would be submitted
+    (tmp_path / "ray").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "MODEL": "m", "DATA": "d", "OUT": "o"}
+    script = ROOT / "scripts/recipes/several-nodes.sh"
+    words = subprocess.check_output([script], env=os.environ | variables, text=True).splitlines()
+    environment = json.loads(words[words.index("--runtime-env-json") + 1])["env_vars"]
+    assert int(environment["RAY_JOB_STOP_WAIT_TIME_S"]) >= 600

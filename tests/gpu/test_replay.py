@@ -1,6 +1,7 @@
 """Replayed steps on a GPU follow transformers in fp32."""
 
 import importlib.util
+import json
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,23 @@ def test_replay_follows_transformers(tmp_path, family, flags):
     metrics, norms = replay(tmp_path, family, flags)
     assert metrics(GAP)[0] < 0.02
     assert metrics("train/grad_norm") == pytest.approx(norms, rel=0.05)
+
+
+def pretend_little_shared_memory(args):
+    from slimerl_megatron import attention
+
+    attention.A100_SHARED_MEMORY = 2**20
+
+
+def test_the_small_tiles_are_right_and_fit_99_kib(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    metrics, norms = replay(
+        tmp_path, "qwen3", f"--custom-megatron-init-path {__file__}:pretend_little_shared_memory"
+    )
+    assert metrics("train/grad_norm") == pytest.approx(norms, rel=0.05)
+    shared = [json.loads(path.read_text())["shared"] for path in tmp_path.rglob("triton_tem_*.json")]
+    print(f"shared memory of the attention kernels: {shared}")
+    assert shared and max(shared) <= 99 * 1024
 
 
 def note_preloads(args):

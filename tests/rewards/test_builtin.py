@@ -38,6 +38,19 @@ SOLUTIONS = Path(__file__).parents[3] / "shared/data/gsm8k/model_solutions.jsonl
         ("72", "48 + 24 = 72\n#### 72", 1),
         ("2", ["1", 2], 1),
         ("1, 2", "2", 0),
+        (r"\frac{1}{2^{60}}", r"\frac{1}{2^{61}}", 0),
+        (r"3.2\times10^{-19}", r"1.6\times10^{-19}", 0),
+        ("0.0000002", r"\frac{1}{10000000}", 0),
+        (r"x = 3.2\times10^{-19}", r"1.6\times10^{-19}", 0),
+        (r"(1, 3\times10^{-30})", r"(1, 2\times10^{-30})", 0),
+        (r"e^{-80}", "0", 0),
+        (r"\frac{1}{4^{30}}", r"\frac{1}{2^{60}}", 1),
+        (r"2.5\times10^{-7}", "0.00000025", 1),
+        (r"16\times10^{-20}", r"1.6\times10^{-19}", 1),
+        ("0.333333", r"\frac{1}{3}", 1),
+        ("0.083333", r"\frac{1}{12}", 1),
+        (r"\sin^2 1 + \cos^2 1 - 1", "0", 1),
+        (r"2^{10}", 1024, 1),
         ("", "", 0),
     ],
 )
@@ -79,13 +92,21 @@ def test_any_thread_even_with_an_endless_answer(monkeypatch, caplog):
     assert "gave up" in caplog.text
 
 
+DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 CHOICES = {"choices": ["red", "green", "7", "blue"]}
 
 
 @pytest.mark.parametrize(
     ("name", "response", "label", "reward"),
     [
-        ("math", "It is 5.", 5, 1),
+        ("math", r"It is \boxed{6*7}.", 42, 1),
+        ("math", r"\boxed{0}", 0, 1),
+        *(
+            ("math", text, 42, 0)
+            for text in ("The answer is 42", "It is 41 or 42", "It is not 42", "6*7 = 42")
+        ),
+        ("dapo", f"Answer: 42{DEEPSEEK_END}", 42, {"score": 1, "acc": True, "pred": "42"}),
+        ("f1", f"Paris{DEEPSEEK_END}", "Paris", 1),
         ("boxed_math", "It is 5.", 5, 0),
         ("boxed_math", r"\boxed{5}", 5, 1),
         ("deepscaler", r"\boxed{5}", 5, 0),
@@ -130,3 +151,25 @@ def test_the_import_is_light():
     code = "import sys, slimerl.rewards.builtin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "sympy", "numpy", "aiohttp"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("reply", "chosen"),
+    [
+        ("The answer is B. Option A is wrong.", "B"),
+        ("It is B, not C.", "B"),
+        ("It is not C, B fits.", "B"),
+        ("B rather than option D", "B"),
+        ("B. We can rule out A, C and D.", "B"),
+        ("B, since A and C are both incorrect, and D isn't right.", "B"),
+        ("Option B is correct. Option C has the wrong sign.", "B"),
+        ("The answer is A. Wait, A is wrong. So B.", "B"),
+        ("B is wrong, I thought at first. But the answer is **B**.", "B"),
+        (r"Let A be the area, so \boxed{B}, with C constant.", "B"),
+        ("The answer is not C.", None),
+        ("Neither A nor B.", None),
+        ("The answer is A or B.", None),
+    ],
+)
+def test_the_option_that_a_reply_means(reply, chosen):
+    assert [letter for letter in "ABCD" if grade("gpqa", reply, letter, {})] == [chosen] * bool(chosen)

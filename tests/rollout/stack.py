@@ -7,6 +7,7 @@ import json
 import shlex
 from dataclasses import dataclass, field
 
+from slimerl import event_loop
 from slimerl.concurrency import cancel
 from slimerl.config.flags import parse
 from slimerl.config.preview import Preview
@@ -26,7 +27,7 @@ DEADLINE = 60
 def in_a_loop(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), DEADLINE))
+        event_loop.run(asyncio.wait_for(test(*args, **kwargs), DEADLINE), DEADLINE)
 
     return run
 
@@ -67,6 +68,7 @@ class Stack:
     dispatcher: Dispatcher
     manager: RolloutManager
     faults: list[str] = field(default_factory=list)
+    warm_up: list[dict] = field(default_factory=list)  # the requests that an engine got at its start
 
     @property
     def engine(self):
@@ -94,12 +96,16 @@ class Stack:
 
 
 @contextlib.asynccontextmanager
-async def running(folder, flags="", engines=1, asynchronous=False, **values):
-    """`engines` is a count, or the addresses of ones that run. `values` are set on the plug-ins' args."""
+async def running(folder, flags="", engines=1, asynchronous=False, info=None, **values):
+    """`engines` is a count, or the addresses of ones that run. `info` adds to their /server_info.
+
+    `values` are set on the plug-ins' args.
+    """
     async with contextlib.AsyncExitStack() as exits:
         servers = [await ScriptedEngine().start() for _ in range(engines if isinstance(engines, int) else 0)]
         for server in servers:
             exits.push_async_callback(server.stop)
+            server.info |= info or {}
         addresses = [server.address for server in servers] or engines
         usual = (
             f"--hf-checkpoint {folder}/model --prompt-data {folder}/prompts.jsonl --label-key label "
@@ -123,6 +129,8 @@ async def running(folder, flags="", engines=1, asynchronous=False, **values):
         stack = Stack(inputs, servers, fleet, dispatcher, manager)
         await fleet.start()
         await stack.publish(0)
+        for server in servers:
+            stack.warm_up, server.requests = server.requests, []
         watchers = (fleet.supervise(engine, stack.recover, stack.faults.append) for engine in fleet.engines)
         exits.push_async_callback(cancel, list(map(asyncio.ensure_future, watchers)))
         yield stack

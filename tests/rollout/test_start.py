@@ -2,11 +2,12 @@
 
 import pytest
 
-from slimerl.errors import SlimerlError
+from slimerl.errors import SlimerlError, UsageError
 from slimerl.rollout.fleet import Fleet
 from slimerl.rollout.greeting import LONG_PROMPT
+from slimerl.rollout.router import answer
 from tests.e2e.harness import free_port
-from tests.rollout.stack import in_a_loop
+from tests.rollout.stack import PLUGIN, in_a_loop, running, until, write_inputs
 
 TAKEN = "exited with status 1. The end of its log: [Errno 98] Address already in use"
 
@@ -25,6 +26,8 @@ class Process:
 
     async def ending(self):
         return dict(enumerate(self.endings, 1)).get(len(self.seeds))
+
+    async def suspended(self): ...
 
     async def stop(self): ...
 
@@ -60,3 +63,95 @@ async def test_a_long_prefill_and_cache_hits_come_before_any_real_request(stack)
         first, *later = (request["input_ids"] for request in run.engine.requests)
     assert len(first) == LONG_PROMPT["cpu"]
     assert len(later) == 3 and all(len(ids) > 16 and ids[:-1] == first[: len(ids) - 1] for ids in later)
+
+
+def kinds(requests):
+    keys = ("temperature", "top_p", "top_k", "min_p")
+    return [[key for key in keys if key in request["sampling_params"]] for request in requests]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--rollout-temperature 0.7", []),
+        ("--rollout-top-p 0.9 --rollout-top-k 20", [["top_p", "top_k"]]),
+        ("--eval-prompt-data few FOLDER/prompts.jsonl --eval-top-p 0.9", [["top_p"]]),
+        (
+            f"--custom-generate-function-path {PLUGIN}.generate",
+            [["temperature"], ["top_p"], ["top_k"], ["min_p"]],
+        ),
+    ],
+)
+@in_a_loop
+async def test_each_kind_of_sampling_is_compiled_before_the_health_checks(stack, folder, flags, expected):
+    async with stack(flags.replace("FOLDER", str(folder))) as run:
+        await start(run)
+        assert kinds(run.engine.requests[4:]) == kinds(run.warm_up) == expected
+
+
+@pytest.mark.parametrize(
+    ("info", "message"),
+    [
+        ({"max_req_input_len": 122}, "a context of 128 tokens, but this run's samples may have 512"),
+        ({"context_length": 300}, "a context of 300 tokens"),
+        ({"quantization": "fp8"}, "runs with quantization fp8, which cannot work"),
+        ({"dp_size": 2}, "runs with dp_size 2"),
+        ({"pp_size": 2}, "pipeline parallelism"),
+        ({"speculative_algorithm": "EAGLE"}, "draft model"),
+    ],
+)
+@in_a_loop
+async def test_an_external_engine_that_cannot_serve_the_run_is_refused(stack, info, message):
+    with pytest.raises(UsageError, match=message):
+        async with stack(info=info):
+            pass
+
+
+@in_a_loop
+async def test_an_external_engine_that_repacks_experts_is_refused(tmp_path):
+    folder = write_inputs(tmp_path, family="qwen3_moe")
+    with pytest.raises(UsageError, match="moe_runner_backend flashinfer_trtllm"):
+        async with running(folder, info={"moe_runner_backend": "flashinfer_trtllm"}):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "info"),
+    [
+        ("--rollout-max-prompt-len 100", {"context_length": 128}),
+        ("", {"max_req_input_len": 122, "max_total_num_tokens": 128}),
+    ],
+)
+@in_a_loop
+async def test_a_short_context_that_the_samples_fit_and_a_small_cache_are_taken(stack, flags, info):
+    async with stack(flags, info=info) as run:
+        assert len((await run.manager.generate(0)).samples) == 4
+
+
+@in_a_loop
+async def test_a_deterministic_engine_gets_a_seed_for_each_sample(stack, folder):
+    def seeds():
+        requests, run.engine.requests = run.engine.generations, []
+        return sorted(request["sampling_params"]["sampling_seed"] for request in requests)
+
+    flags = (
+        f"--rollout-seed 7 --eval-prompt-data few {folder}/prompts.jsonl@[:1] --n-samples-per-eval-prompt 3"
+    )
+    async with stack(flags, info={"enable_deterministic_inference": True}) as run:
+        await run.manager.generate(0)
+        assert seeds() == [7, 7, 8, 8]
+        await run.manager.evaluate(0)
+        assert seeds() == [7, 8, 9]
+        await answer(run.dispatcher, {"text": "a", "sampling_params": {"n": 2}})
+        await answer(run.dispatcher, {"text": "a", "sampling_params": {"n": 2, "sampling_seed": 3}})
+        assert len(set(seeds())) == 4
+
+
+@in_a_loop
+async def test_a_slow_update_from_disk_has_only_its_own_deadline(stack):
+    async with stack("--rollout-health-check-interval 0.02 --rollout-health-check-timeout 0.3") as run:
+        run.engine.disk_seconds = 1
+        await run.fleet.tell(run.fleet.engines, lambda e: e.client.call("/update_weights_from_disk", {}))
+        assert run.fleet.serving() and not run.faults
+        run.engine.silent = True
+        await until(lambda: run.faults)

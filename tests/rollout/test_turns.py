@@ -34,7 +34,7 @@ class Trainer:
 def turns_of(run):
     for engine in run.fleet.engines:
         engine.plan = replace(engine.plan, colocated=True)
-    offloaded, trainer = SimpleNamespace(offload=True), Trainer(run.engines)
+    offloaded, trainer = SimpleNamespace(offload=True, probe_weights=False), Trainer(run.engines)
     turns = Turns(
         SimpleNamespace(trainer=offloaded, generation=offloaded), trainer, run.dispatcher, Stopwatch()
     )

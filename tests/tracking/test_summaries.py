@@ -28,6 +28,7 @@ def test_rollout_metrics():
     assert rollout_metrics(groups, None, PLAIN) == {
         "rollout/raw_reward": 0.75,
         "rollout/invalid_rewards": 0,
+        "rollout/failed_samples": 0,
         "rollout/truncated": 0.25,
         "rollout/truncated_ratio": 0.25,
         "rollout/response_lengths": 5,

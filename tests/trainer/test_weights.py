@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 import torch
@@ -59,7 +60,7 @@ def test_megatron_loads_what_we_saved(tiny_model, tmp_path, family, layout):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_an_export_in_several_files_replaces_the_last(tiny_model, tmp_path, family):
     model = tiny_model(family)
-    shutil.copytree(tiny_model(family, seed=1), tmp_path / "export")
+    ranks.train(tiny_model(family, seed=1), "", [], tmp_path / "export")
     ranks.train(model, f"{TP} {PP} --update-weight-buffer-size 20000", [], tmp_path / "export")
     ours, theirs = oracle.tensors(tmp_path / "export"), oracle.tensors(model)
     assert ours.keys() == theirs.keys() and ("lm_head.weight" in ours) == (family != "llama")
@@ -109,3 +110,63 @@ def test_a_megatron_checkpoint_of_another_model_is_refused_by_name(tiny_model, t
         file.write_bytes(file.read_bytes()[:500])
         with pytest.raises(UsageError, match=message):
             ranks.train(tiny_model("llama"), "", [], weights={"policy": tmp_path})
+
+
+def test_a_tied_head_on_disk_must_equal_the_embedding(tiny_model, tmp_path):
+    model, tensors = shutil.copytree(tiny_model(), tmp_path / "model"), oracle.tensors(tiny_model())
+    head = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors | {"lm_head.weight": head}, model / "model.safetensors")
+    save_file({name: 0 * tensor for name, tensor in tensors.items()}, model / "model_best.safetensors")
+    ranks.train(model, TP, [], tmp_path / "export")
+    assert oracle.weight_error(oracle.load(tiny_model()), tmp_path / "export") == 0
+    head[-1, 0] += 1
+    save_file(tensors | {"lm_head.weight": head}, model / "model.safetensors")
+    with pytest.raises(UsageError, match=r"lm_head\.weight that differs from its embedding"):
+        ranks.train(model, TP, [])
+
+
+def _load_with_one_slow_reader(setup):
+    from slimerl_megatron import hugging_face, rank
+
+    def slowly(*args, load=hugging_face.load):
+        time.sleep(torch.distributed.get_rank())
+        load(*args)
+        read.append(time.monotonic())
+
+    def learner(*args, real=rank.Learner):
+        built.append(time.monotonic())
+        return real(*args)
+
+    read, built, everyone = [], [], [None, None]
+    hugging_face.load, rank.Learner = slowly, learner
+    rank.Rank(setup)
+    torch.distributed.all_gather_object(everyone, (read[0], built[0]))
+    return everyone
+
+
+def test_no_rank_enters_megatrons_collectives_before_all_have_read(tiny_model):
+    times = ranks.on_ranks(2, _load_with_one_slow_reader, ranks.set_up(tiny_model(), TP, 1))
+    assert max(read for read, _ in times) <= min(built for _, built in times)
+
+
+def _plan_a_save(missing):
+    from torch.distributed.checkpoint import default_planner
+
+    from slimerl_megatron import checkpoint
+
+    default_planner._check_box_overlap = None  # the comparison of pairs
+    boxes = [
+        checkpoint.Box("experts", (48, 128, 2), (layer, expert, 0), torch.empty(1, 1, 2))
+        for layer in range(48)
+        for expert in range(missing, 128)
+    ]
+    planner = checkpoint._SavePlanner(boxes)
+    return len(
+        planner.create_global_plan([planner.create_local_plan()] * 2)[1].state_dict_metadata["experts"].chunks
+    )
+
+
+def test_a_save_is_planned_without_comparing_pairs_and_still_finds_a_hole():
+    assert ranks.on_ranks(1, _plan_a_save, 0) == 48 * 128
+    with pytest.raises(ValueError, match="the ranks hold 12192 elements of experts"):
+        ranks.on_ranks(1, _plan_a_save, 1)

@@ -1,5 +1,6 @@
 """What every section of options shares."""
 
+import os
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -11,6 +12,7 @@ Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 JsonObject = dict[str, Any]
+PathText = Annotated[str, AfterValidator(os.path.expanduser)]  # no shell has seen a value from YAML or Python
 
 
 def _check_top_k(value: int) -> int:

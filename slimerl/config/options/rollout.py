@@ -1,11 +1,14 @@
 """Options of what is generated, and of how it is scored."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from slimerl.config.options.base import (
     Count,
     JsonObject,
     Options,
+    PathText,
     Positive,
     PositiveFloat,
     TopK,
@@ -17,7 +20,7 @@ from slimerl.config.options.base import (
 class DataOptions(Options):
     """Prompts"""
 
-    prompt_data: tuple[str, ...] = ()
+    prompt_data: tuple[PathText, ...] = ()
     """JSONL, JSON or Parquet files, or folders of them. path@[a:b] takes a slice of the rows."""
     input_key: str = "input"
     """Column of the prompt: a string or a list of messages. Dots reach into nested columns."""
@@ -37,6 +40,8 @@ class DataOptions(Options):
     """Seed of that shuffle."""
     rollout_max_prompt_len: Positive | None = None
     """Drop, and count, longer prompts. Default: what leaves room for one token."""
+    on_changed_prompts: Literal["refuse", "restart", "continue"] = "refuse"
+    """If a resume finds other prompts, or another order: begin at their first, or at the saved position."""
     disable_rollout_global_dataset: bool = False
     """Read no prompt file: a plug-in owns the data."""
 
@@ -85,6 +90,8 @@ class RewardOptions(Options):
     """Which value of a dict reward to train on."""
     reward_timeout: PositiveFloat = 60.0
     """Seconds for one reward. A late one is counted, and its sample is not trained."""
+    max_failed_share: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """Stop if a reward, or a generate function, fails for a larger share of the samples."""
     reward_workers: Positive | None = None
     """Processes for CPU-bound rewards. Default: half the cores, at most 16."""
 
@@ -94,7 +101,7 @@ class EvalOptions(Options):
 
     eval_prompt_data: tuple[str, ...] = ()
     """Pairs of a name and a path."""
-    eval_config: str | None = None
+    eval_config: PathText | None = None
     """YAML file of evaluation sets, each with its own options."""
     eval_interval: Positive | None = None
     """Rollouts between evaluations. There is also one before the first rollout and after the last."""
@@ -146,7 +153,7 @@ class WeightOptions(Options):
     """nccl sends directly: by IPC to a colocated engine, else by broadcast (gloo on a CPU)."""
     update_weight_buffer_size: Positive = 536870912
     """Bytes in a bucket. A larger tensor gets a bucket to itself."""
-    update_weight_disk_dir: str | None = None
+    update_weight_disk_dir: PathText | None = None
     """Folder that the trainer and all engines see, for the disk transport. Default: in --run-dir."""
     update_weight_disk_keep_files: bool = False
     """Keep old versions there."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import SecretStr
 
-from slimerl.config.options.base import Count, Options, Positive, PositiveFloat, Weight
+from slimerl.config.options.base import Count, Options, PathText, Positive, PositiveFloat, Weight
 
 
 class ClusterOptions(Options):
@@ -106,14 +106,14 @@ class PluginOptions(Options):
     """Runs in each rank before a step: (args, rollout_id, step_id, model, optimizer, scheduler)."""
     custom_update_weight_post_write_path: str | None = None
     """Runs once the disk transport has written a version: (args, version_dir, engines)."""
-    custom_config_path: str | None = None
+    custom_config_path: PathText | None = None
     """YAML file whose keys are set on the plug-ins' args. A key that names an option sets it, over flags."""
 
 
 class TrackingOptions(Options):
     """Tracking"""
 
-    run_dir: str | None = None
+    run_dir: PathText | None = None
     """Folder for metrics, options and logs. Default: runs/DATE-TIME."""
     log_passrate: bool = False
     """Log pass@k of the training groups."""
@@ -135,7 +135,7 @@ class TrackingOptions(Options):
     """Its key. WANDB_API_KEY keeps it off the command line."""
     wandb_mode: Literal["online", "offline", "disabled"] | None = None
     """Its mode."""
-    wandb_dir: str | None = None
+    wandb_dir: PathText | None = None
     """Its local folder. Default: --run-dir."""
     wandb_run_id: str | None = None
     """Its run. Default: one id that is kept across resumes."""
@@ -147,16 +147,16 @@ class DebugOptions(Options):
     """Debugging"""
 
     dry_run: bool = False
-    """Print the Plan and exit."""
+    """Print the Plan, check the files and plug-ins, and exit."""
     debug_rollout_only: bool = False
     """Generate and score, with no trainer."""
     debug_train_only: bool = False
     """Train with no engine, on SFT data or on what --rollout-function-path returns."""
     debug_single_gpu: bool = False
     """Run every process of a layout on the first GPU. Proves a layout, not its speed."""
-    save_debug_rollout_data: str | None = None
+    save_debug_rollout_data: PathText | None = None
     """File for each rollout's samples. Contains {rollout_id}."""
-    load_debug_rollout_data: str | None = None
+    load_debug_rollout_data: PathText | None = None
     """Train on such files, with no engine and no prompts."""
     profile: bool = False
     """Write a torch trace of each rank's second optimizer step into the run's folder."""

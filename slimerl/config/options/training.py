@@ -2,15 +2,15 @@
 
 from typing import Literal
 
-from slimerl.config.options.base import Count, Fraction, Options, Positive, PositiveFloat, Weight
+from slimerl.config.options.base import Count, Fraction, Options, PathText, Positive, PositiveFloat, Weight
 
 
 class ModelOptions(Options):
     """Model"""
 
-    hf_checkpoint: str
+    hf_checkpoint: PathText
     """Hugging Face folder or hub name: the architecture, the tokenizer and the first weights."""
-    ref_load: str | None = None
+    ref_load: PathText | None = None
     """Reference weights, in Hugging Face or Megatron torch_dist format. A fresh run also starts from them."""
     ref_update_interval: Positive | None = None
     """Copy the policy into the reference after every this many rollouts."""
@@ -182,10 +182,12 @@ class AlgorithmOptions(Options):
     """On-policy distillation: subtract the reverse KL to a teacher from each token's advantage."""
     opd_type: Literal["sglang", "megatron"] | None = None
     """Where the teacher runs: a server at --rm-url, or in the trainer. Default: by the flag that is given."""
-    opd_teacher_load: str | None = None
+    opd_teacher_load: PathText | None = None
     """The teacher's weights, for --opd-type megatron."""
     opd_kl_coef: Weight = 1.0
     """Weight of that KL."""
+    pure_distillation: bool = False
+    """Give every training sample a reward of 0, so that only the teacher counts. Evaluations still score."""
 
     @property
     def kl_in_loss(self) -> float:
@@ -199,9 +201,9 @@ class AlgorithmOptions(Options):
 class CheckpointOptions(Options):
     """Checkpoints"""
 
-    save: str | None = None
+    save: PathText | None = None
     """Folder for checkpoints that a run can resume from."""
-    load: str | None = None
+    load: PathText | None = None
     """Folder to resume from. A Hugging Face or slime folder gives its weights only."""
     save_interval: Positive | None = None
     """Rollouts between saves and exports. Both also happen after the last rollout."""
@@ -211,5 +213,5 @@ class CheckpointOptions(Options):
     """Delete older checkpoints once a new one is complete. Default: keep all."""
     no_save_optim: bool = False
     """Leave the optimizer's state out, so that a resume starts it afresh."""
-    save_hf: str | None = None
+    save_hf: PathText | None = None
     """Folder for a Hugging Face export. May contain {rollout_id}."""

@@ -5,7 +5,8 @@ from slimerl.config.checks import longest_context
 from slimerl.config.hub import local_folder, read_architecture
 from slimerl.config.options import DataOptions
 from slimerl.data.prompts import PromptSet
-from slimerl.data.source import PromptSource
+from slimerl.data.sample import Group
+from slimerl.data.source import PromptSource, take_oldest
 from slimerl.data.tokenizer import load_tokenizer
 from slimerl.plugins import hook
 
@@ -22,8 +23,11 @@ class RolloutDataSourceWithBuffer(PromptSource):
         options = DataOptions(**values)
         prompts = None
         if options.prompt_data and not options.disable_rollout_global_dataset:
-            folder = local_folder(args.hf_checkpoint)
-            prompts = PromptSet(options, load_tokenizer(str(folder)), _longest_prompt(args, folder))
+            folder = local_folder(args.hf_checkpoint, weights=False)
+            for_plugin = bool(args.custom_generate_function_path or args.rollout_function_path)
+            prompts = PromptSet(
+                options, load_tokenizer(str(folder)), _longest_prompt(args, folder), for_plugin=for_plugin
+            )
         pick = hook(args.buffer_filter_path)
         picker = (lambda buffer, count: pick(args, None, buffer, count)) if pick else None
         super().__init__(prompts, options, args.n_samples_per_prompt, picker)
@@ -31,6 +35,11 @@ class RolloutDataSourceWithBuffer(PromptSource):
     def save(self, rollout_id: int) -> None: ...
 
     def load(self, rollout_id: int | None = None) -> None: ...
+
+
+def pop_first(args: Any, rollout_id: int | None, buffer: list[Group], num_samples: int) -> list[Group]:
+    """The default --buffer-filter-path."""
+    return take_oldest(buffer, num_samples)
 
 
 def _longest_prompt(args: Any, folder: Path) -> int:

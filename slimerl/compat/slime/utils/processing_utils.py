@@ -10,3 +10,9 @@ def load_tokenizer(name_or_path: str, trust_remote_code: bool = False, **options
     from transformers import AutoTokenizer  # slow to import
 
     return AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False, **options)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("build_processor_kwargs", "encode_image_for_rollout_engine", "load_processor"):
+        raise ImportError(f"slime's {name} has no stand-in: prompts and models are text only")
+    raise AttributeError(name)

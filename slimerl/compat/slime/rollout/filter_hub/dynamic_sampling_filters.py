@@ -1,3 +1,12 @@
-from slimerl.rollout.filters import check_reward_nonzero_std
+from dataclasses import replace
+from typing import Any
 
-__all__ = ["check_reward_nonzero_std"]
+from slimerl.data.sample import Group
+from slimerl.rollout.filters import DynamicFilterOutput, check_reward_nonzero_std
+
+__all__ = ["check_reward_nonzero_std", "check_reward_nonzero_std_with_fallback"]
+
+
+def check_reward_nonzero_std_with_fallback(args: Any, samples: Group, **unused: Any) -> DynamicFilterOutput:
+    """Such a group is kept after all, rather than more prompts drawn."""
+    return replace(check_reward_nonzero_std(args, samples), keep_when_insufficient=True)

@@ -12,6 +12,10 @@ from slimerl.rewards.scorer import Scorer
 from slimerl.rollout.manager import running_manager
 from slimerl.rollout.threads import on_loop
 
+from .math_utils import extract_answer, grade_answer_verl
+
+__all__ = ["async_rm", "batched_async_rm", "extract_answer", "grade_answer_verl"]
+
 
 async def async_rm(args: Any, sample: Sample, **keywords: Any) -> Any:
     """`args` may be an edited copy, such as one with no custom_rm_path, to reach a built-in reward."""

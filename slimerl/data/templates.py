@@ -1,0 +1,180 @@
+"""Renders messages with a chat template, in a form in which that template shows all of them.
+
+Templates disagree about the form of a message, and drop what they do not expect without a word. So each part
+of a conversation gets a marker, and the forms are tried in turn until every marker comes out.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+type Message = dict[str, Any]
+type Form = Callable[[list[Message]], list[Message]]
+
+MARKER = "slimerl7c1e9"
+END_OF_THOUGHT, HIDDEN_END_OF_THOUGHT = "</think>", f"{MARKER}thought"
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True)
+class Template:
+    tokenizer: Any
+    settings: dict[str, Any]  # for apply_chat_template
+
+    def __call__(self, messages: list[Message], **settings: Any) -> str:
+        text = self.tokenizer.apply_chat_template(messages, **self.settings | settings | {"tokenize": False})
+        return text.replace(HIDDEN_END_OF_THOUGHT, END_OF_THOUGHT)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    messages: list[Message]
+    lost: list[str]  # what no form could show
+    dropped_thoughts: int  # of turns before the last user message, which many templates leave out on purpose
+
+
+def fit(template: Template, messages: list[Message]) -> Fitted:
+    """Raises the template's own error if it takes no form."""
+    forms = [form for form in FORMS if form(messages) != messages]
+    outcomes, errors = [], []
+    for chosen in (each for n in range(len(forms) + 1) for each in itertools.combinations(forms, n)):
+        candidate = messages
+        for form in chosen:
+            candidate = form(candidate)
+        try:
+            outcomes.append(_examine(template, candidate))
+        except Exception as error:  # a template is a program, and may raise anything
+            errors.append(error)
+            continue
+        if not outcomes[-1].lost:
+            break
+    if not outcomes:
+        raise errors[0]
+    return min(outcomes, key=lambda outcome: len(outcome.lost))
+
+
+def has_thought(message: Message) -> bool:
+    thought, ended, _ = (message.get("content") or "").rpartition(END_OF_THOUGHT)
+    written = bool(ended and thought.replace("<think>", "").strip())
+    return message["role"] == "assistant" and (written or any(map(message.get, THOUGHT_KEYS)))
+
+
+def _examine(template: Template, messages: list[Message]) -> Fitted:
+    parts: list[tuple[str, bool]] = []  # by marker: what it marks, and whether it may be left out
+
+    def mark(text: str, what: str, optional: bool = False) -> str:
+        parts.append((what, optional))
+        return f"{text}{MARKER}x{len(parts) - 1}x"
+
+    marked, question = [], _last_question(messages)
+    for i, message in enumerate(messages):
+        where, twin = f"message {i + 1} ({message['role']})", dict(message)
+        earlier = i < question
+        for key in THOUGHT_KEYS:
+            if isinstance(message.get(key), str) and message[key].strip():
+                twin[key] = mark(message[key], f"the {key} of {where}", earlier)
+        thought, ended, text = "", "", message.get("content") or ""
+        if message["role"] == "assistant":
+            thought, ended, text = text.rpartition(END_OF_THOUGHT)
+        if thought.replace("<think>", "").strip():
+            thought = mark(thought, f"the reasoning of {where}", earlier)
+        if thought or text.strip():
+            twin["content"] = thought + ended + (mark(text, f"the text of {where}") if text.strip() else text)
+        if message.get("tool_calls"):
+            twin = _edit_calls(twin, "name", lambda name, w=where: mark(str(name), f"a tool call of {w}"))
+        marked.append(twin)
+
+    text = template(marked)
+    shown = set(map(int, re.findall(rf"{MARKER}x(\d+)x", text)))
+    missing = [part for number, part in enumerate(parts) if number not in shown]
+    lost = [what for what, optional in missing if not optional]
+    dropped_thoughts = len(missing) - len(lost)
+    written = "".join(message.get("content") or "" for message in messages)  # a tool may echo its arguments
+    if any(text.count(x) > written.count(x) for message in messages for x in _garbled_arguments(message)):
+        lost.append("the arguments of a tool call as JSON")
+    return Fitted(messages, lost, dropped_thoughts)
+
+
+def _garbled_arguments(message: Message) -> Iterator[str]:
+    """How they look if text is encoded again, or if an object is printed by Python."""
+    for call in message.get("tool_calls") or ():
+        arguments = _function(call).get("arguments")
+        if isinstance(arguments, str) and isinstance(_parsed(arguments), dict):
+            yield from (json.dumps(arguments), json.dumps(arguments, ensure_ascii=False))
+        elif isinstance(arguments, dict) and arguments:
+            yield repr(arguments)
+
+
+def _arguments_as_objects(messages: list[Message]) -> list[Message]:
+    return [
+        _edit_calls(each, "arguments", lambda x: _parsed(x) if isinstance(x, str) else x) for each in messages
+    ]
+
+
+def _arguments_as_text(messages: list[Message]) -> list[Message]:
+    def as_text(value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+    return [_edit_calls(each, "arguments", as_text) for each in messages]
+
+
+def _null_beside_calls(messages: list[Message]) -> list[Message]:
+    return [m | {"content": None} if m.get("tool_calls") and not m.get("content") else m for m in messages]
+
+
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+
+
+def _thoughts_hidden(messages: list[Message]) -> list[Message]:
+    """From a template that cuts every turn at </think>, the answer being trained too."""
+    start = _last_question(messages) + 1
+    return messages[:start] + [
+        each | {"content": each["content"].replace(END_OF_THOUGHT, HIDDEN_END_OF_THOUGHT)}
+        if each["role"] == "assistant" and each.get("content")
+        else each
+        for each in messages[start:]
+    ]
+
+
+FORMS: tuple[Form, ...] = (
+    _arguments_as_objects,
+    _arguments_as_text,
+    _null_beside_calls,
+    _developer_as_system,
+    _thoughts_hidden,
+)
+
+
+def _last_question(messages: list[Message]) -> int:
+    return max((i for i, message in enumerate(messages) if message["role"] == "user"), default=-1)
+
+
+def _function(call: dict[str, Any]) -> dict[str, Any]:
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
+def _edit_calls(message: Message, key: str, edit: Callable[..., Any]) -> Message:
+    def edited(call: dict[str, Any]) -> dict[str, Any]:
+        if key not in (function := _function(call)):
+            return call
+        twin = function | {key: edit(function[key])}
+        return twin if function is call else call | {"function": twin}
+
+    return (
+        message | {"tool_calls": list(map(edited, message["tool_calls"]))}
+        if message.get("tool_calls")
+        else message
+    )
+
+
+def _parsed(text: str) -> Any:
+    """The object that the text holds, or else the text."""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return text
+    return value if isinstance(value, dict) else text
