@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import re
 import sys
@@ -25,10 +26,12 @@ def write_prompts(folder: Path) -> None:
     rng.shuffle(pairs)
     folder.mkdir(parents=True, exist_ok=True)
     for name, part in (("heldout", pairs[:HELD_OUT]), ("train", pairs[HELD_OUT:])):
-        with (folder / f"{name}.jsonl").open("w") as file:
-            for i, (small, large) in enumerate(part):
-                a, b = (small, large) if i % 2 else (large, small)  # so naming the first scores exactly 0.5
-                print(json.dumps({"input": f"Which is larger, {a} or {b}?", "label": str(large)}), file=file)
+        # Each pair comes in both orders, side by side, so no batch rewards always naming the first number.
+        orders = [order for small, large in part for order in ((large, small), (small, large))]
+        rows = ({"input": f"Which is larger, {a} or {b}?", "label": str(max(a, b))} for a, b in orders)
+        draft = folder / f".{name}.{os.getpid()}"  # another run may be reading the file
+        draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        draft.replace(folder / f"{name}.jsonl")
 
 
 if __name__ == "__main__":
