@@ -1,8 +1,12 @@
 """A resume in other prompts than those of its checkpoint."""
 
+from pathlib import Path
+
 import pytest
 
 from slimerl.config.options import DataOptions
+from slimerl.data.checkpoints import latest_folder, read_checkpoint
+from slimerl.data.ledger import Ledger
 from slimerl.data.source import PromptSource
 from slimerl.errors import UsageError
 
@@ -44,3 +48,16 @@ def test_another_format_or_rows_at_the_end_move_nothing(source):
     assert resumed(source("abcdef"), after) == "ef"
     with pytest.raises(UsageError, match="other prompts"):
         resumed(source("abcdef", "old.jsonl", rollout_shuffle=True), source("abcdefgh", rollout_shuffle=True))
+
+
+def test_a_checkpoint_of_version_2_still_knows_its_prompts(source):
+    """It was saved with "a" and "b" trained and "c" drawn, out of "abcdef"."""
+    state = read_checkpoint(
+        latest_folder(Path(__file__).parents[1] / "fixtures/version_2/checkpoint")
+    ).data_state()
+    ledger = Ledger(source("abcdef"))
+    ledger.source.check_prompts(state)
+    ledger.restore(0, state)
+    assert [group[0].prompt for group in ledger.draw(1, 2)] == ["c", "d"]
+    with pytest.raises(UsageError, match="other prompts"):
+        source("abcdeg", "other.jsonl").check_prompts(state)

@@ -75,10 +75,11 @@ def test_a_background_save_holds_the_weights_of_its_moment(tiny_model, tmp_path)
     assert oracle.weight_error(oracle.load(tiny_model()), tmp_path / "export") == 0
 
 
-def test_files_of_format_version_1_still_load(tmp_path):
-    """The checkpoint is one GRPO step on the dump, saved at TP 2. Never write these files anew."""
-    checkpoint = read_checkpoint(latest_folder(FIXTURES / "checkpoint"))
-    assert (checkpoint.rollout_id, checkpoint.steps) == (0, 1)
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_every_format_version_still_load(tmp_path, version):
+    """Each checkpoint is one GRPO step on the dump, saved at TP 2. Never write these files anew."""
+    checkpoint = read_checkpoint(latest_folder(FIXTURES.with_name(f"version_{version}") / "checkpoint"))
+    assert (checkpoint.rollout_id, checkpoint.steps, checkpoint.version) == (0, 1, version)
     assert "random" in checkpoint.data_state()
     samples = load_dump(FIXTURES / "rollout_0.pt")
     ranks.train(FIXTURES / "model", "", [samples], tmp_path, resume=checkpoint.folder, first=1)
