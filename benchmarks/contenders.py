@@ -1,60 +1,37 @@
 """One policy update, three ways. Each is made in a process of its own, with a process group of one rank."""
 
-import asyncio
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from slimerl import Sample
+from slimerl.plan.memory import trainer_memory
+from tests import ranks
 
 
 class Slimerl:
-    """The product's own update and rank, without Ray between them."""
+    """The product's own trainer and rank, without Ray between them."""
 
     def __init__(self, model: Path, *flags: str) -> None:
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]  # as in a default install
-        from slimerl.backend import TrainerSetup
-        from slimerl.compat.args import plugin_args
-        from slimerl.config.flags import parse
-        from slimerl.config.preview import Preview
-        from slimerl_megatron.rank import Rank
+        from slimerl_megatron.trainer import MegatronTrainer
 
-        self.config = parse(
-            [
-                "--hf-checkpoint",
-                str(model),
-                "--load-debug-rollout-data",
-                "-",
-                "--num-rollout",
-                "99",
-                "--actor-num-gpus-per-node",
-                "1",
-                *flags,
-            ]
+        self.setup = ranks.set_up(
+            model, " ".join(["--device cuda --actor-num-gpus-per-node 1 --lr 1e-6", *flags]), 99
         )
-        self.plan, self.args = Preview(self.config, asynchronous=False).plan, plugin_args(self.config)
-        self.rank = Rank(
-            TrainerSetup(self.config, self.plan, self.args, model, model, {"policy": model}, frozenset(), 99)
-        )
-
-    async def run(self, method: str, role: str, step: Any, shares: Any) -> Any:
-        return getattr(self.rank, method)(role, step, shares[0])
+        self.rank = MegatronTrainer(self.setup)
 
     def __call__(self, samples: list[Sample], tokens: int, share: bool = True) -> dict[str, float]:
-        from slimerl.config.memory import trainer_memory
-        from slimerl.loops.update import Update
-
-        packing = replace(self.plan.trainer.packing, max_tokens=tokens, share_prefixes=share)
-        self.rank.plan = trainer = replace(self.plan.trainer, packing=packing)
-        update = Update(
-            self.config, replace(self.plan, trainer=trainer), self.args, self, lambda _: None, 0, 0
+        plan, chunk = self.setup.plan, self.setup.config.batch.log_probs_chunk_size
+        packing = replace(plan.trainer.packing, max_tokens=tokens, share_prefixes=share)
+        self.rank.plan = trainer = replace(plan.trainer, packing=packing)
+        (metrics,) = ranks.train_on(
+            self.rank, replace(self.setup, plan=replace(plan, trainer=trainer)), [samples]
         )
-        _, metrics = asyncio.run(update.run(samples))
-        estimate = trainer_memory(self.plan.model, trainer, "cuda", self.config.batch.log_probs_chunk_size, 0)
+        estimate = trainer_memory(plan.model, trainer, "cuda", chunk, 0)
         return {"peak": metrics["memory/gpu_peak_gib"], "estimate": estimate.peak / 2**30}
 
 
@@ -68,7 +45,7 @@ class MegatronWithTransformerEngine:
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-        from slimerl.config.flags import parse
+        from slimerl.compat.flags import parse
         from slimerl.config.hub import read_architecture
         from slimerl_megatron.model import transformer_config
 

@@ -1,46 +1,56 @@
-"""The driver's cost of a rollout of 2,000 samples and of 20,000: `python -m benchmarks.host_scale`.
+"""The driver's cost of a step of 8,192 samples of 8,000 tokens: `python -m benchmarks.host_scale`.
 
-Each size runs in a fresh process, against a scripted engine in another: dispatch, rewards, metrics,
-advantages, the split over 8 ranks, and pickling for them. Exits with status 1 if CPU time or memory grows
-more than twelvefold.
+It and a tenth of it each run in a fresh process, against a canned engine in another: dispatch, rewards,
+metrics, advantages, the split over 8 ranks, and pickling for them. Exits with status 1 if a target is missed.
 """
 
 import argparse
 import asyncio
-import contextlib
 import json
-import pickle
+import random
 import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
-from typing import Any
 
-import numpy as np
+from aiohttp import web
 
-from slimerl.backend import PassResult
-from slimerl.loops.journal import Journal
-from slimerl.loops.update import Update
-from slimerl.tracking.tracker import Tracker
-from tests import scripted_engine
-from tests.rollout.stack import running, write_inputs
+from slimerl.launch import event_loop
+from tests.scripted_engine import ScriptedEngine
+from tests.stack import running, write_inputs
 
-SIZES, GROUP, TOKENS = (2_000, 20_000), 8, 128
-MOST_GROWTH = 12
+SIZES, GROUP, TOKENS, VOCAB = (816, 8_192), 8, 8_000, 150_000
+MOST_BYTES, MOST_SECONDS = 20, 0.4  # held for a token; of CPU for a million
 
 
-class Ranks:
-    """They take what real ones would, and answer at once."""
+class CannedEngine(ScriptedEngine):
+    """It answers from a few replies made in advance, with ids, log-probs and text of a real model's size."""
 
-    async def run(self, method: str, role: str, step: Any, shares: list[list[Any]]) -> PassResult:
-        for share in shares:
-            pickle.dumps(share)
-        sequences = [sequence for share in shares for batch in share for sequence in batch]
-        outputs = {sequence.index: np.array(sequence.columns["rollout_log_probs"]) for sequence in sequences}
-        return PassResult(outputs, {"tokens": 1, "attended": 1, "loss_tokens": 1})
+    def __init__(self) -> None:
+        super().__init__(context=2 * TOKENS, record=False)
+        rng, self.replies = random.Random(0), []
+        for _ in range(GROUP):
+            ids = rng.choices(range(VOCAB), k=TOKENS)
+            meta = {"finish_reason": {"type": "length"}, "weight_version": "0"}
+            meta["output_token_logprobs"] = [[-rng.expovariate(1), token, None] for token in ids]
+            self.replies.append(
+                json.dumps(
+                    {"text": "word" * TOKENS, "output_ids": ids, "meta_info": meta}, separators=(",", ":")
+                ).encode()
+            )
+
+    async def _generate(self, request: dict) -> web.Response:
+        if request["sampling_params"]["max_new_tokens"] != TOKENS:
+            return await super()._generate(request)
+        self.replies.append(self.replies.pop(0))
+        return web.Response(body=self.replies[0], content_type="application/json")
+
+
+async def serve() -> None:
+    print((await CannedEngine().start()).address, flush=True)
+    await asyncio.to_thread(sys.stdin.read)
 
 
 def memory(field: str) -> int:
@@ -48,57 +58,68 @@ def memory(field: str) -> int:
     return int(kibibytes) * 1024
 
 
-async def measure(folder: Path, address: str, samples: int) -> dict[str, float]:
+async def measure(folder: Path, address: str, samples: int, concurrency: int) -> dict[str, float]:
     flags = (
-        f"--rollout-batch-size {samples // GROUP} --n-samples-per-prompt {GROUP} "
-        f"--rollout-max-response-len {TOKENS} --actor-num-gpus-per-node 8"
+        f"--rollout-batch-size {samples // GROUP} --n-samples-per-prompt {GROUP} --actor-num-gpus-per-node 8 "
+        f"--rollout-max-response-len {TOKENS} --sglang-server-concurrency {concurrency}"
     )
     async with running(folder, flags, [address]) as run:
-        inputs = run.inputs
-        with contextlib.closing(Tracker(inputs.config.tracking, folder / "run", "id", {})) as tracker:
-            journal = Journal(inputs, tracker)
-            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-            before, start = memory("VmRSS"), time.process_time()
-            rollout = await run.manager.generate(0)
-            journal.rollout(0, rollout, 1.0)
-            generated = time.process_time()
-            await Update(inputs.config, inputs.plan, inputs.args, Ranks(), journal.step, 0, 0).run(
-                rollout.samples
-            )
-            end = time.process_time()
-    assert len(rollout.samples) == samples
-    peak = (memory("VmHWM") - before) / 2**20
-    return {"rollout, s": generated - start, "update, s": end - generated, "CPU, s": end - start, "MiB": peak}
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, start = memory("VmRSS"), time.process_time()
+        batch = await run.manager.generate(0)
+        generated = time.process_time()
+        await run.parts.trainer.train(batch)
+        end, held, peak = time.process_time(), memory("VmRSS") - before, memory("VmHWM") - before
+    tokens = sum(len(sequence.targets) for sequence in batch.sequences)
+    assert tokens == samples * TOKENS
+    return {
+        "bytes a token, held": held / tokens,
+        "bytes a token, peak": peak / tokens,
+        "CPU s a million": (end - start) / tokens * 1e6,
+        "  in the rollout": (generated - start) / tokens * 1e6,
+    }
 
 
-def in_this_process(samples: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as name, scripted_engine.process() as address:
-        folder = write_inputs(Path(name), rows=samples // GROUP)
-        asyncio.run(measure(folder, address, GROUP))  # what is imported late is not the batch's cost
-        return asyncio.run(measure(folder, address, samples))
+def in_this_process(samples: int, concurrency: int) -> dict[str, float]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        tempfile.TemporaryDirectory() as name,
+        subprocess.Popen(command("--serve"), text=True, **pipes) as engine,
+    ):
+        address = engine.stdout.readline().strip()
+        folder = write_inputs(
+            Path(name), samples // GROUP, vocab_size=VOCAB, max_position_embeddings=2 * TOKENS
+        )
+        event_loop.run(
+            measure(folder, address, GROUP, concurrency), 600
+        )  # late imports are not the batch's cost
+        return event_loop.run(measure(folder, address, samples, concurrency), 600)
 
 
-def in_a_new_process(samples: int) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks.host_scale", f"--samples={samples}"]
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+def command(*flags: str) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.host_scale", *flags]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--samples", type=int, help="measure only this size, in this process")
-    parser.add_argument("--repeats", type=int, default=3, help="the median counts")
+    parser.add_argument("--concurrency", type=int, default=64, help="requests at a time")
+    parser.add_argument("--serve", action="store_true", help="be the engine")
     options = parser.parse_args()
-    if options.samples:
-        print(json.dumps(in_this_process(options.samples)))
-        return 0
-    runs = [[in_a_new_process(size) for size in SIZES] for _ in range(options.repeats)]
-    growth = {}
-    print(f"{'samples':<12}{SIZES[0]:>9}{SIZES[1]:>9}{'growth':>9}")
-    for name in runs[0][0]:
-        small, large = (median(run[size][name] for run in runs) for size in (0, 1))
-        growth[name] = large / small
-        print(f"{name:<12}{small:9.2f}{large:9.2f}{growth[name]:9.1f}")
-    return 0 if max(growth["CPU, s"], growth["MiB"]) <= MOST_GROWTH else 1
+    if options.serve:
+        asyncio.run(serve())
+    elif options.samples:
+        print(json.dumps(in_this_process(options.samples, options.concurrency)))
+    else:
+        commands = (command(f"--samples={size}", f"--concurrency={options.concurrency}") for size in SIZES)
+        runs = [json.loads(subprocess.check_output(each)) for each in commands]
+        print(f"{'samples':<22}{SIZES[0]:>9}{SIZES[1]:>9}")
+        for name in runs[0]:
+            print(f"{name:<22}{runs[0][name]:9.2f}{runs[1][name]:9.2f}")
+        return int(
+            any(r["bytes a token, held"] > MOST_BYTES or r["CPU s a million"] > MOST_SECONDS for r in runs)
+        )
+    return 0
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slimerl.algorithms.advantages import ESTIMATORS
-from slimerl.data.sample import Sample
+from slimerl.types.sample import Sample
 
 ROOT = Path(__file__).resolve().parents[1]
 DIGITS = "01234567"

@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.workloads import MODEL
 from slimerl import Episode, Sample
-from slimerl.rollout.manager import MANAGER
+from slimerl.rollout.context import CONTEXT
 
 WARM_STEPS = 1
 FLAGS = (
@@ -41,8 +41,8 @@ async def generate(args: Any, sample: Sample, sampling: dict[str, Any]) -> Sampl
 def bare(args: Any, rollout_id: int, source: Any, evaluation: bool) -> Any:
     from slimerl.compat.rollout_function import RolloutFnEvalOutput
 
-    manager = MANAGER.get()
-    client, tokenizer = manager.dispatcher.fleet.engines[0].client, manager.dispatcher.tokenizer
+    context = CONTEXT.get()
+    client, tokenizer = context.dispatcher.pool.engines[0].client, context.dispatcher.tokenizer
     rows = [json.loads(line) for line in Path(args.prompt_data).read_text().splitlines()][
         : args.rollout_batch_size
     ]
@@ -55,13 +55,13 @@ def bare(args: Any, rollout_id: int, source: Any, evaluation: bool) -> Any:
 
     async def run() -> float:
         start = time.perf_counter()
-        await client.call("/generate", request)
+        await client.generate(request)
         seconds = time.perf_counter() - start
         await client.flush()
         return seconds
 
     return RolloutFnEvalOutput(
-        {}, {"eval/bare_time": asyncio.run_coroutine_threadsafe(run(), manager.loop).result()}
+        {}, {"eval/bare_time": asyncio.run_coroutine_threadsafe(run(), context.loop).result()}
     )
 
 

@@ -4,8 +4,8 @@ The names here and `slimerl.rewards.math_reward` are the public API; docs/plugin
 """
 
 from slimerl.api import train
-from slimerl.data.sample import Sample
-from slimerl.errors import SlimerlError, UsageError
 from slimerl.rollout.episode import Episode
+from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.types.sample import Sample
 
 __all__ = ["Episode", "Sample", "SlimerlError", "UsageError", "train"]

@@ -11,13 +11,13 @@ def train(argv: Sequence[str] = (), /, *, asynchronous: bool = False, **options:
     Options are flags in `argv`, or keywords with underscores for dashes, which win. Raises UsageError if
     one is refused, and SlimerlError if the run fails.
     """
-    from slimerl.config.flags import parse
-    from slimerl.config.preview import Preview
+    from slimerl.compat.flags import parse
+    from slimerl.launch.preview import Preview
     from slimerl.tracking import console
 
     console.configure(None)
     preview = Preview(parse(argv, options), asynchronous)
-    from slimerl.loops.launch import dry_run, launch  # a refused flag should not wait for these imports
+    from slimerl.launch.job import dry_run, launch  # a refused flag should not wait for these imports
 
     if preview.config.debug.dry_run:
         dry_run(preview)

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from slimerl import api
-from slimerl.credentials import masked
-from slimerl.errors import SlimerlError, Terminated, UsageError
 from slimerl.tracking.console import printable
+from slimerl.types.credentials import masked
+from slimerl.types.errors import SlimerlError, Terminated, UsageError
 
 HELP = {"-h", "--help"}
 EXIT_SECONDS = 30  # for threads to end, once the command has
@@ -40,7 +40,7 @@ def _train(argv: list[str], program: str, asynchronous: bool) -> None:
 
 def serve(argv: list[str]) -> None:
     """Start an engine that a job can use as an external one. --sglang-X sets the server's --X."""
-    from slimerl.cluster.serve import serve
+    from slimerl.launch.serve import serve
 
     parser = _parser("serve")
     parser.add_argument("--hf-checkpoint", required=True)
@@ -54,7 +54,7 @@ def serve(argv: list[str]) -> None:
 
 def doctor(argv: list[str]) -> None:
     """Check the machines, and run a first collective. With a job's flags, on that job's placement."""
-    from slimerl.cluster.doctor import doctor
+    from slimerl.launch.doctor import doctor
 
     _parser("doctor").parse_known_args(argv)
     doctor(argv)
@@ -91,7 +91,7 @@ def inspect(argv: list[str]) -> None:
     parser.add_argument("--hf-checkpoint", help="whose tokenizer shows which tokens are masked")
     parser.add_argument("--groups", type=int, default=4, help="how many to show")
     known = parser.parse_args(argv)
-    from slimerl.tracking.inspection import show_dump
+    from slimerl.rollout.inspection import show_dump
 
     show_dump(known.dump, known.hf_checkpoint, known.groups)
 

@@ -7,7 +7,7 @@ from tests.e2e.harness import engine  # noqa: F401 (a fixture for every folder)
 
 
 def pytest_collection_modifyitems(items):
-    from slimerl.config.hardware import this_machine
+    from slimerl.plan.hardware import this_machine
 
     if not this_machine().gpus:
         for item in items:
@@ -24,3 +24,18 @@ def tiny_model(tmp_path_factory):
         return tiny.model(tmp_path_factory.mktemp(family), family, seed, **overrides)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A checkpoint with no weights, and prompts."""
+    from tests.stack import write_inputs
+
+    return write_inputs(tmp_path_factory.mktemp("inputs"))
+
+
+@pytest.fixture
+def stack(folder):
+    from tests.stack import running
+
+    return functools.partial(running, folder)

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from safetensors.torch import load_file
 
-from slimerl.data.sample import Sample
+from slimerl.types.sample import Sample
 from tests.tiny import VOCAB
 
 torch.set_num_threads(1)  # on tiny tensors more threads only wait for each other

@@ -10,13 +10,22 @@ import tempfile
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
-from slimerl.backend import PassResult, TrainerSetup
-from slimerl.compat.args import plugin_args
-from slimerl.config.flags import parse
-from slimerl.config.hardware import this_machine
+import torch
+
+from slimerl.compat.flags import parse
 from slimerl.config.hub import read_architecture
-from slimerl.config.planner import make_plan
+from slimerl.launch.inputs import read_inputs
+from slimerl.launch.roles import trainer_setup
+from slimerl.launch.start import Start
+from slimerl.plan.hardware import this_machine
+from slimerl.plan.planner import make_plan
+from slimerl.rollout.batch_builder import BatchBuilder
+from slimerl.tracking.run_logger import RunLogger
+from slimerl.trainer.trainer import Trainer
+from slimerl.types.batch import Progress
+from slimerl.types.trainer import PassResult
 
 TP, PP, CP, EP = (
     f"--{name}-parallel-size 2" for name in ("tensor-model", "pipeline-model", "context", "expert-model")
@@ -34,17 +43,8 @@ def train(model, flags, rollouts, export=None, *, weights=None, resume=None, fir
         setup = replace(
             setup, plan=replace(setup.plan, trainer=replace(setup.plan.trainer, max_logprob_gap=5e-3))
         )
-    trainer = setup.plan.trainer
     return on_ranks(
-        len(trainer.slots),
-        _train,
-        setup,
-        rollouts,
-        first,
-        trainer.steps_per_rollout,
-        export,
-        save,
-        probes or (),
+        len(setup.plan.trainer.slots), train_on_this_rank, setup, rollouts, first, export, save, probes or ()
     )
 
 
@@ -55,15 +55,14 @@ def set_up(model, flags, rollouts, weights=None, resume=None):
     resumed = {role: resume / role for role in roles if resume and (resume / role).exists()}
     resumed |= {"policy": resume} if resume else {}
     folders = dict.fromkeys(roles, model) | (weights or {}) | resumed
-    steps = rollouts * plan.trainer.steps_per_rollout
-    return TrainerSetup(config, plan, plugin_args(config), model, model, folders, frozenset(resumed), steps)
+    return trainer_setup(read_inputs(config, plan), Start(folders, frozenset(resumed), None, "id"), model)
 
 
 def on_ranks(count, function, *args):
     """Rank 0's result. Raises what any rank raises."""
     os.environ |= {"TORCH_COMPILE_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["slimerl_megatron.rank", "slimerl.loops.update", "tests.ranks"])
+    context.set_forkserver_preload(["slimerl_megatron.trainer", "tests.ranks"])
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             context.Process(target=_main, args=(rank, count, Path(folder), function, args))
@@ -86,8 +85,6 @@ def on_ranks(count, function, *args):
 
 
 def _main(rank, count, folder, function, args):
-    import torch
-
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)
     try:
@@ -102,33 +99,45 @@ def _main(rank, count, folder, function, args):
     os._exit(0)
 
 
-class _EveryRankDrives:
-    def __init__(self, rank):
-        self.rank = rank
+class EveryRankDrives:
+    """`Ranks` with no driver process: each rank runs the driver's code too. A step accumulates in `calls`."""
+
+    def __init__(self, rank, calls=1):
+        self.rank, self.calls = rank, calls
+
+    async def all(self, method, *args):
+        results = [getattr(self.rank, method.__name__)(*args)] * torch.distributed.get_world_size()
+        if len(results) > 1:
+            torch.distributed.all_gather_object(results, results[0])
+        return results
 
     async def run(self, method, role, step, shares):
-        import torch.distributed as dist
-
-        results = [None] * dist.get_world_size()
-        dist.all_gather_object(
-            results, getattr(self.rank, method)(role, step, shares[self.rank.data_parallel_rank()])
-        )
+        share, results = shares[self.rank.data_parallel_rank()], []
+        for i in range(self.calls):
+            results += await self.all(method, role, step, share[i :: self.calls])
         return functools.reduce(PassResult.add, results)
 
 
-def _train(setup, rollouts, first, steps, export, save, probes):
-    from slimerl.loops.update import Update
-    from slimerl_megatron.rank import Rank
+def train_on(rank, setup, rollouts, first=0, probes=(), calls=1):
+    config, plan, metrics = setup.config, setup.plan, []
+    hooks, logger = (
+        read_inputs(config, plan).hooks,
+        RunLogger(config, SimpleNamespace(log=metrics.append), None, 0),
+    )
+    progress = Progress(first + len(rollouts), first, first * plan.trainer.steps_per_rollout)
+    trainer = Trainer(config, plan, hooks, EveryRankDrives(rank, calls), progress, logger)
+    for rollout_id, samples in enumerate(rollouts, first):
+        (builder := BatchBuilder(config, plan, hooks, rollout_id)).add(samples)
+        asyncio.run(trainer.train(batch := builder.finish({}), probes))
+        metrics[-1] |= batch.metrics
+    return metrics
 
-    rank, metrics = Rank(setup), []
-    for i, samples in enumerate(rollouts, first):
-        update = Update(
-            setup.config, setup.plan, setup.args, _EveryRankDrives(rank), metrics.append, i, i * steps
-        )
-        _, summary = asyncio.run(update.run(samples, probes))
-        metrics[-1] |= summary
-        if (every := setup.config.model.ref_update_interval) and (i + 1) % every == 0:
-            rank.refresh_reference()
+
+def train_on_this_rank(setup, rollouts, first=0, export=None, save=None, probes=(), calls=1):
+    from slimerl_megatron.trainer import MegatronTrainer
+
+    rank = MegatronTrainer(setup)
+    metrics = train_on(rank, setup, rollouts, first, probes, calls)
     if save:
         rank.save(save)
         rank.finish_save(wait=True)

@@ -7,11 +7,11 @@ and how they get weights. tests/config/test_plan.py checks that random flags fin
 import itertools
 import re
 
-from slimerl.config.describe import describe
-from slimerl.config.flags import parse
-from slimerl.config.hardware import GIB, Hardware, Node
-from slimerl.config.planner import make_plan
-from slimerl.errors import UsageError
+from slimerl.compat.flags import parse
+from slimerl.plan.describe import describe
+from slimerl.plan.hardware import GIB, Hardware, Node
+from slimerl.plan.planner import make_plan
+from slimerl.types.errors import UsageError
 from slimerl_megatron import models
 from tests import tiny
 

@@ -32,8 +32,8 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from slimerl.data.checkpoints import save_tensors, sync_files
-from slimerl.errors import SlimerlError, UsageError, writing
+from slimerl.system.files import save_tensors, sync_files
+from slimerl.types.errors import SlimerlError, UsageError, writing
 from slimerl_megatron.optimizer import Learner
 from slimerl_megatron.shards import EMBEDDING, OUTPUT, VALUE_HEAD, Shard
 
@@ -63,13 +63,16 @@ class Writer:
             boxes = list(_owned_boxes(self.shards, self.learner, weights=True, state=self.with_optimizer))
         else:
             boxes = [
-                box for shard in self.shards for box in _boxes(shard, "", shard.parameter.data.view(-1), 0)
+                region
+                for shard in self.shards
+                for region in _boxes(shard, "", shard.parameter.data.view(-1), 0)
             ]
-        boxes = list({(box.key, box.offset): box for box in boxes}.values())
+        boxes = list({(region.key, region.offset): region for region in boxes}.values())
         if snapshot:
-            self._host = self._host or [torch.empty_like(box.data, device="cpu") for box in boxes]
+            self._host = self._host or [torch.empty_like(region.data, device="cpu") for region in boxes]
             boxes = [
-                replace(box, data=host.copy_(box.data)) for box, host in zip(boxes, self._host, strict=True)
+                replace(region, data=host.copy_(region.data))
+                for region, host in zip(boxes, self._host, strict=True)
             ]
         common = {"checkpoint_version": 3.0}
         if self.learner and self.with_optimizer:
@@ -110,10 +113,10 @@ def load_weights(shards: list[Shard], folder: Path) -> None:
         if key.startswith(tuple(surplus)) and "_extra_state" not in key:
             raise UsageError(f"the checkpoint {folder} has {key}, which by config.json the model lacks")
     boxes = [
-        box
+        region
         for shard in shards
-        for box in _boxes(shard, "", shard.parameter.data.view(-1), 0, stored)
-        if box.key in stored or shard.weight is not VALUE_HEAD  # a critic may start from a policy
+        for region in _boxes(shard, "", shard.parameter.data.view(-1), 0, stored)
+        if region.key in stored or shard.weight is not VALUE_HEAD  # a critic may start from a policy
     ]
     _read(boxes, folder, stored)
 
@@ -150,7 +153,7 @@ def _boxes(shard: Shard, prefix: str, flat: Tensor, start: int, stored: Any = No
             row, column = divmod(at - origin, width)
             rows = (stop - at) // width if column == 0 else 0
             size = (rows, width) if rows else (1, min(width - column, stop - at))
-            offset = tuple(side.start + i for side, i in zip(piece.box, (row, column), strict=False))
+            offset = tuple(side.start + i for side, i in zip(piece.region, (row, column), strict=False))
             data = flat[at : at + size[0] * size[1]].view(*[1] * len(outer_shape), *size[: piece.data.ndim])
             yield Box(prefix + key, outer_shape + piece.shape, outer_offset + offset, data)
             at += data.numel()
@@ -181,14 +184,14 @@ def _read_metadata(folder: Path) -> dict[str, Any]:
 
 
 def _read(boxes: list[Box], folder: Path, stored: dict[str, Any]) -> None:
-    for box in boxes:
-        if box.key not in stored:
-            raise UsageError(f"the checkpoint {folder} has no tensor {box.key}")
-        size = tuple(stored[box.key].size)
-        has_padding = box.key.endswith((EMBEDDING, OUTPUT)) and size[0] > box.shape[0]
+    for region in boxes:
+        if region.key not in stored:
+            raise UsageError(f"the checkpoint {folder} has no tensor {region.key}")
+        size = tuple(stored[region.key].size)
+        has_padding = region.key.endswith((EMBEDDING, OUTPUT)) and size[0] > region.shape[0]
         first_axis = 1 if has_padding else 0
-        if size[first_axis:] != box.shape[first_axis:]:
-            raise UsageError(f"{box.key} in {folder} is {size}; config.json says {box.shape}")
+        if size[first_axis:] != region.shape[first_axis:]:
+            raise UsageError(f"{region.key} in {folder} is {size}; config.json says {region.shape}")
     try:
         dcp.load(
             {}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(boxes, stored), no_dist=True
@@ -199,23 +202,25 @@ def _read(boxes: list[Box], folder: Path, stored: dict[str, Any]) -> None:
         ) from None
 
 
-def _chunk(box: Box) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(Size(box.offset), box.data.shape)
+def _chunk(region: Box) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(Size(region.offset), region.data.shape)
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, boxes: list[Box]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.boxes = {(box.key, box.offset): box for box in boxes}
+        self.boxes = {(region.key, region.offset): region for region in boxes}
 
     def create_local_plan(self) -> SavePlan:
         items = [
             WriteItem(
-                MetadataIndex(box.key, Size(box.offset)),
+                MetadataIndex(region.key, Size(region.offset)),
                 WriteItemType.SHARD,
-                tensor_data=TensorWriteData(_chunk(box), TensorProperties(box.data.dtype), Size(box.shape)),
+                tensor_data=TensorWriteData(
+                    _chunk(region), TensorProperties(region.data.dtype), Size(region.shape)
+                ),
             )
-            for box in self.boxes.values()
+            for region in self.boxes.values()
         ]
         return SavePlan(items)
 
@@ -239,8 +244,8 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self.stored = stored
         self.by_key: dict[str, list[Box]] = defaultdict(list)
-        for box in boxes:
-            self.by_key[box.key].append(box)
+        for region in boxes:
+            self.by_key[region.key].append(region)
 
     def create_local_plan(self) -> LoadPlan:
         return LoadPlan(

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from slimerl.config.hub import INDEX, SINGLE, weight_files
-from slimerl.data import export_folder
-from slimerl.data.checkpoints import sync_files
-from slimerl.errors import SlimerlError, UsageError
+from slimerl.system import export_folder
+from slimerl.system.files import sync_files
+from slimerl.types.errors import SlimerlError, UsageError
 from slimerl_megatron.shards import Shard
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -38,8 +38,8 @@ def load(shards: list[Shard], folder: Path) -> None:
                     raise UsageError(
                         f"{piece.name} in {folder} is {stored.get_shape()}; config.json says {piece.shape}"
                     )
-                values = stored[piece.box]
-                if piece.name == EMBEDDING and tied_head and not torch.equal(tied_head[piece.box], values):
+                values = stored[piece.region]
+                if piece.name == EMBEDDING and tied_head and not torch.equal(tied_head[piece.region], values):
                     raise UsageError(
                         f"{folder} has a {HEAD} that differs from its embedding, though config.json ties the "
                         "two; to train that head, set tie_word_embeddings to false"

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.distributed import finalize_model_grads
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import (
@@ -19,13 +18,16 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from slimerl.config.architecture import Architecture
+from slimerl.config.architecture import Architecture, LayerSpec
 from slimerl.config.options import Config
 from slimerl.config.options.training import ParallelOptions
-from slimerl_megatron.attention import TreeAttention
-from slimerl_megatron.experts import GroupedExperts, replay_routes
-from slimerl_megatron.layers import NormColumnLinear, RMSNorm, RowLinear, SwigluMLP
+from slimerl_megatron.layers.attention import TreeAttention
+from slimerl_megatron.layers.experts import GroupedExperts, replay_routes
+from slimerl_megatron.layers.linear import NormColumnLinear, RMSNorm, RowLinear, SwigluMLP
+
+MIXERS = {"attention": TreeAttention}
 
 
 def build_model(
@@ -33,11 +35,12 @@ def build_model(
 ) -> GPTModel:
     """The weights are left for the caller to load."""
     settings = transformer_config(model, config, parallel, dtype)
-    layer = ModuleSpec(TransformerLayer, submodules=_layer(model, settings))
+    specs = model.layer_specs[get_transformer_layer_offset(settings) :][: get_num_layers_to_build(settings)]
+    layers = [ModuleSpec(TransformerLayer, submodules=_layer(spec, model, settings)) for spec in specs]
     tensor = parallel.tensor_model_parallel_size
     network = GPTModel(
         settings,
-        TransformerBlockSubmodules([layer] * get_num_layers_to_build(settings), layer_norm=RMSNorm),
+        TransformerBlockSubmodules(layers, layer_norm=RMSNorm),
         vocab_size=-(-model.vocab // tensor) * tensor,
         max_sequence_length=model.max_positions,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -49,8 +52,8 @@ def build_model(
         network.output_layer = torch.nn.Module()
         zeros = torch.zeros(model.hidden, dtype=dtype, device=torch.cuda.current_device())
         network.output_layer.value_weight = torch.nn.Parameter(zeros)
-    if settings.moe_enable_routing_replay:
-        for each in network.decoder.layers:
+    for spec, each in zip(specs, network.decoder.layers, strict=True):
+        if settings.moe_enable_routing_replay and spec.mlp == "experts":
             replay_routes(each)
     return network
 
@@ -110,14 +113,11 @@ def transformer_config(
         variable_seq_lengths=True,
         # The loss weights are already final, so gradients are summed over all ranks and never rescaled.
         calculate_per_token_loss=True,
-        finalize_model_grads_func=lambda chunks, tokens, **kwargs: finalize_model_grads(
-            chunks, None, **kwargs
-        ),
         **more,
     )
 
 
-def _layer(model: Architecture, settings: TransformerConfig) -> TransformerLayerSubmodules:
+def _layer(spec: LayerSpec, model: Architecture, settings: TransformerConfig) -> TransformerLayerSubmodules:
     column, row, dense = NormColumnLinear, RowLinear, SwigluMLP
     if settings.transformer_impl == "transformer_engine":
         from megatron.core.extensions import transformer_engine as te
@@ -125,12 +125,14 @@ def _layer(model: Architecture, settings: TransformerConfig) -> TransformerLayer
         column, row, dense = te.TELayerNormColumnParallelLinear, te.TERowParallelLinear, MLP  # type: ignore[misc]
     head_norm = RMSNorm if model.qk_norm else None
     attention = SelfAttentionSubmodules(column, IdentityOp, row, q_layernorm=head_norm, k_layernorm=head_norm)
+    mlps = {
+        "dense": (IdentityOp, partial(dense.as_mlp_submodule, submodules=MLPSubmodules(column, row))),
+        "experts": (RMSNorm, partial(MoELayer, submodules=MoESubmodules(GroupedExperts))),
+    }
     return TransformerLayerSubmodules(
-        self_attention=ModuleSpec(TreeAttention, submodules=attention),
+        self_attention=ModuleSpec(MIXERS[spec.mixer], {"window": spec.window}, attention),
         self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=RMSNorm if model.experts else IdentityOp,
-        mlp=partial(MoELayer, submodules=MoESubmodules(GroupedExperts))
-        if model.experts
-        else partial(dense.as_mlp_submodule, submodules=MLPSubmodules(column, row)),
+        pre_mlp_layernorm=mlps[spec.mlp][0],
+        mlp=mlps[spec.mlp][1],
         mlp_bda=get_bias_dropout_add,
     )

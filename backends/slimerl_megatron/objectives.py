@@ -12,11 +12,11 @@ from megatron.core.tensor_parallel import mappings
 from torch import Tensor
 
 from slimerl.algorithms.losses import LOSSES, SEQUENCE_LEVEL, LossInputs, Terms, value_loss
-from slimerl.backend import Step, TrainerSetup
-from slimerl.compat import losses as plugin_losses
+from slimerl.plan.setup import TrainerSetup
+from slimerl.types.trainer import Step
 from slimerl_megatron.device import upload
 from slimerl_megatron.log_probs import Head
-from slimerl_megatron.packed import Packed
+from slimerl_megatron.packed import PackedBatch
 
 type Sums = dict[str, Tensor]
 type Outcome = tuple[Tensor, Tensor, Sums]
@@ -30,11 +30,11 @@ class Objectives:
     temperature: float
     step: Step
 
-    def log_probs(self, hidden: Tensor, batch: Packed) -> Outcome:
+    def log_probs(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
         log_probs, _, _ = self._head(self._all_tokens(hidden), batch.rows, batch.labels)
         return hidden.new_zeros(()), batch.of_all_ranks(log_probs), {}
 
-    def policy(self, hidden: Tensor, batch: Packed) -> Outcome:
+    def policy(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
         config, inputs, hidden = self.setup.config, batch.loss_inputs(), self._all_tokens(hidden)
         hooked = (
             config.plugins.custom_tis_function_path or config.plugins.custom_pg_loss_reducer_function_path
@@ -42,9 +42,7 @@ class Objectives:
 
         def loss(log_probs: Tensor, entropy: Tensor, inputs: LossInputs) -> Sums:
             if hooked and batch.sequences:
-                return plugin_losses.policy_loss(
-                    self.setup, self.step, batch.sequences, log_probs, entropy, inputs
-                )
+                return self.setup.hooks.policy_loss(self.step, batch.sequences, log_probs, entropy, inputs)
             return _weigh(
                 LOSSES[config.algorithm.loss_type](log_probs, entropy, inputs, config.algorithm), inputs
             )
@@ -67,19 +65,21 @@ class Objectives:
         log_probs, entropy = batch.of_all_ranks(log_probs), batch.of_all_ranks(entropy)
         return (hidden * grad.to(hidden.dtype)).sum(), log_probs, loss(log_probs, entropy, inputs)
 
-    def custom(self, hidden: Tensor, batch: Packed) -> Outcome:
-        """slime's contract is full logits, so only this objective pays for them."""
-        hidden = batch.deal.gather(self._all_tokens(hidden), sum_gradients=False)
-        weight = _gradient_share(self._head.weight, 1 / batch.deal.ranks)  # every CP rank computes all logits
+    def custom(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
+        """A custom loss gets full logits, so only this objective pays for them."""
+        hidden = batch.split.gather(self._all_tokens(hidden), sum_gradients=False)
+        weight = _gradient_share(
+            self._head.weight, 1 / batch.split.ranks
+        )  # every CP rank computes all logits
         logits = mappings.gather_from_tensor_model_parallel_region(hidden @ weight.T)[:, : self.vocab].float()
         if not batch.sequences:
             return 0 * logits.sum(), logits.new_empty(0), {}
-        sums = plugin_losses.custom_loss(self.setup, self.step, batch.sequences, logits[None])
+        sums = self.setup.hooks.custom_loss(self.step, batch.sequences, logits[None])
         nodes, labels = upload(batch.nodes, batch.device), upload(batch.all_labels, batch.device)
         log_probs = (logits.detach()[nodes] / self.temperature).log_softmax(-1).gather(1, labels[:, None])
         return sums["loss"] + 0 * logits[0, 0], log_probs[:, 0], sums
 
-    def values(self, hidden: Tensor, batch: Packed) -> Outcome:
+    def values(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
         # Every TP rank computes the same values, so their gradients must not be summed.
         hidden = self._all_tokens(hidden, sum_gradients=False)
         values = batch.of_all_ranks(

@@ -1,9 +1,9 @@
-"""Parks the trainer's GPU memory on the host, through torch_memory_saver."""
+"""Offloads the trainer's GPU memory to the host, through torch_memory_saver."""
 
 import torch
 from torch import Tensor
 
-from slimerl.backend import Part
+from slimerl.types.trainer import Part
 
 TAGS = {"weights": ("weights",), "optimizer": ("optimizer", "gradients")}
 
@@ -39,11 +39,11 @@ class Offloader:
         with self.saver.region(tag, enable_cpu_backup=tag != "gradients"):
             storage.resize_(size)
 
-    def sleep(self, part: Part) -> None:
+    def offload(self, part: Part) -> None:
         torch.cuda.synchronize()
         for tag in TAGS[part]:
             self.saver.pause(tag)
 
-    def wake(self, part: Part) -> None:
+    def onload(self, part: Part) -> None:
         for tag in TAGS[part]:
             self.saver.resume(tag)

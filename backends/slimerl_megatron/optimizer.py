@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
 from slimerl.config.options.training import OptimizerOptions
-from slimerl.errors import SlimerlError
+from slimerl.types.errors import SlimerlError
 
 
 def distribute(network: Any) -> DistributedDataParallel:
@@ -73,7 +77,8 @@ class Learner:
         self.ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
 
-    def finish(self) -> dict[str, float]:
+    def step(self) -> dict[str, float]:
+        finalize_model_grads([self.ddp])  # once for all passes of the step
         _, norm, _ = self.optimizer.step()
         if not math.isfinite(norm := float(norm)):
             raise SlimerlError(f"the gradient's norm is {norm}; these weights are neither saved nor sent")

@@ -9,31 +9,32 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from slimerl.algorithms.losses import LossInputs
-from slimerl.batching.sequence import MicroBatch
 from slimerl.batching.tree import build_tree
 from slimerl.config.architecture import Architecture
-from slimerl.config.plan import TrainerPlan
-from slimerl_megatron.attention import FLEX_BLOCK, Deal, TreeParams, attention_over
+from slimerl.plan.plan import TrainerPlan
+from slimerl.types.batch import MicroBatch
 from slimerl_megatron.device import upload
-from slimerl_megatron.rope import Rope
+from slimerl_megatron.layers.attention import FLEX_BLOCK, ContextSplit, TreeParams, attention_over
+from slimerl_megatron.layers.rope import Rope
 
 
-class Packed:
+class PackedBatch:
     def __init__(
         self, sequences: MicroBatch, model: Architecture, plan: TrainerPlan, rope: Rope, device: torch.device
     ) -> None:
         self.sequences, self.device, self.parallel = sequences, device, plan.parallel
         block = FLEX_BLOCK if device.type == "cuda" else plan.parallel.tensor_model_parallel_size
         ranks = plan.parallel.context_parallel_size
-        self.deal = deal = Deal(block, ranks, parallel_state.get_context_parallel_rank())
+        self.split = split = ContextSplit(block, ranks, parallel_state.get_context_parallel_rank())
         inputs = [sequence.inputs(plan.packing.whole_samples) for sequence in sequences]
         # One block alone would be a special case for the compiler.
         self.tree = tree = build_tree(inputs, plan.packing.share_prefixes, 2 * block * ranks, block * ranks)
-        self.tokens = upload(deal.mine(tree.tokens), device)[None]
+        self.tokens = upload(split.mine(tree.tokens), device)[None]
+        windows = {spec.window for spec in model.layer_specs}
         self.params = TreeParams(
-            attend=attention_over(tree, deal, model.sliding_window, device),
-            deal=deal,
-            rope=rope(upload(deal.mine(tree.positions), device)),
+            attend={window: attention_over(tree, split, window, device) for window in windows},
+            split=split,
+            rope=rope(upload(split.mine(tree.positions), device)),
             routes={},
         )
         self.lengths = [len(sequence.targets) for sequence in sequences]
@@ -41,7 +42,7 @@ class Packed:
             [path[s.targets - 1] for s, path in zip(sequences, tree.paths, strict=True)], np.int64
         )
         self.all_labels = _join([sequence.tokens[sequence.targets] for sequence in sequences], np.int64)
-        mine = np.flatnonzero(self.nodes // block % ranks == deal.rank)
+        mine = np.flatnonzero(self.nodes // block % ranks == split.rank)
         self.mine = upload(mine, device)  # which loss tokens this CP rank predicts
         self.rows = upload(self.nodes[mine] // (block * ranks) * block + self.nodes[mine] % block, device)
         self.labels = upload(self.all_labels[mine], device)
@@ -58,7 +59,7 @@ class Packed:
 
     def of_all_ranks(self, local: Tensor) -> Tensor:
         """From a value for each of this rank's loss tokens to one for each of the micro-batch's."""
-        if self.deal.ranks == 1:
+        if self.split.ranks == 1:
             return local
         whole = local.new_zeros(len(self.nodes)).index_copy(0, self.mine, local)
         others = whole.detach().clone()
@@ -70,7 +71,7 @@ class Packed:
         for sequence, path in zip(self.sequences, self.tree.paths, strict=True):
             if sequence.routes is not None:
                 routes[path[: len(sequence.routes)]] = sequence.routes[: len(path)]
-        local = self.deal.mine(routes)
+        local = self.split.mine(routes)
         if self.parallel.sequence_parallel:
             group = parallel_state.get_tensor_model_parallel_group()
             local = np.split(local, group.size())[group.rank()]

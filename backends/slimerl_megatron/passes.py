@@ -10,21 +10,21 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from slimerl.backend import PassResult
+from slimerl.types.trainer import PassResult
 from slimerl_megatron.objectives import Outcome
-from slimerl_megatron.packed import Packed
+from slimerl_megatron.packed import PackedBatch
 
 
 def run_pass(
     module: Any,
-    batches: Iterator[Packed],
+    batches: Iterator[PackedBatch],
     count: int,
-    objective: Callable[[Tensor, Packed], Outcome],
+    objective: Callable[[Tensor, PackedBatch], Outcome],
     train: bool,
 ) -> PassResult:
     """Nothing in the loop waits for the GPU, so each micro-batch is packed while the last one runs."""
 
-    def forward(batches: Iterator[Packed], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    def forward(batches: Iterator[PackedBatch], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         batch = next(batches)
         hidden = module(
             batch.tokens,

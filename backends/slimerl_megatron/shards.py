@@ -10,20 +10,20 @@ from torch import Tensor
 
 from slimerl.config.architecture import Architecture
 from slimerl_megatron.models import FAMILIES
-from slimerl_megatron.models.family import Cut, Weight
+from slimerl_megatron.models.family import Sharding, Weight
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
-VALUE_HEAD = Weight("output_layer.value_weight", Cut.WHOLE, ())
+VALUE_HEAD = Weight("output_layer.value_weight", Sharding.WHOLE, ())
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A part of a parameter, and the box that it fills in a whole tensor."""
+class TensorSlice:
+    """A part of a parameter, and the region that it fills in a whole tensor."""
 
     name: str
     shape: tuple[int, ...]  # of the whole tensor
-    box: tuple[slice, ...]
-    data: Tensor  # a view, with as many elements as the box
+    region: tuple[slice, ...]
+    data: Tensor  # a view, with as many elements as the region
 
 
 @dataclass(frozen=True)
@@ -40,38 +40,38 @@ class Shard:
     copy: bool  # of what another TP or PP rank holds
     model: Architecture
 
-    def hugging_face(self) -> Iterator[Piece]:
+    def hugging_face(self) -> Iterator[TensorSlice]:
         names = [name.format(layer=self.layer, expert=self.expert) for name in self.weight.hugging_face]
         parts = list(self.data.chunk(len(names))) if names else []
-        if self.weight.cut is Cut.QKV:
+        if self.weight.sharding is Sharding.QKV:
             model, size = self.model, self.model.head_dim
             groups = self.data.unflatten(0, (model.kv_heads // self.ranks, -1))
             parts = list(groups.split([model.heads // model.kv_heads * size, size, size], dim=1))
         for name, part in zip(names, parts, strict=True):
-            rows = len(part) * part.shape[1] if self.weight.cut is Cut.QKV else len(part)
+            rows = len(part) * part.shape[1] if self.weight.sharding is Sharding.QKV else len(part)
             yield self._piece(name, part, rows)
 
-    def megatron(self) -> Iterator[Piece]:
+    def megatron(self) -> Iterator[TensorSlice]:
         """Contiguous pieces, in the tensors of a Megatron checkpoint before its layer and expert axes."""
-        stacked = len(self.weight.hugging_face) if self.weight.cut is Cut.ROWS else 1
+        stacked = len(self.weight.hugging_face) if self.weight.sharding is Sharding.ROWS else 1
         for i, part in enumerate(self.data.chunk(stacked)):
             piece = self._piece(self.weight.megatron, part, len(part))
-            rows, (whole, *rest) = piece.box[0], piece.shape
-            box = (slice(rows.start + i * whole, rows.stop + i * whole), *piece.box[1:])
-            yield Piece(piece.name, (whole * stacked, *rest), box, piece.data)
+            rows, (whole, *rest) = piece.region[0], piece.shape
+            region = (slice(rows.start + i * whole, rows.stop + i * whole), *piece.region[1:])
+            yield TensorSlice(piece.name, (whole * stacked, *rest), region, piece.data)
 
-    def _piece(self, name: str, part: Tensor, rows: int) -> Piece:
+    def _piece(self, name: str, part: Tensor, rows: int) -> TensorSlice:
         shape = [rows, *self.data.shape[1:]]
-        box = [slice(0, size) for size in shape]
-        if self.weight.cut is not Cut.WHOLE:
-            axis = int(self.weight.cut is Cut.COLUMNS)
-            box[axis] = slice(self.rank * shape[axis], (self.rank + 1) * shape[axis])
+        region = [slice(0, size) for size in shape]
+        if self.weight.sharding is not Sharding.WHOLE:
+            axis = int(self.weight.sharding is Sharding.COLUMNS)
+            region[axis] = slice(self.rank * shape[axis], (self.rank + 1) * shape[axis])
             shape[axis] *= self.ranks
-        if self.weight.cut is Cut.VOCAB:
+        if self.weight.sharding is Sharding.VOCAB:
             shape[0] = self.model.vocab
-            part = part[: shape[0] - box[0].start]
-            box[0] = slice(box[0].start, box[0].start + len(part))
-        return Piece(name, tuple(shape), tuple(box), part)
+            part = part[: shape[0] - region[0].start]
+            region[0] = slice(region[0].start, region[0].start + len(part))
+        return TensorSlice(name, tuple(shape), tuple(region), part)
 
 
 def shards(network: Any, model: Architecture) -> list[Shard]:
@@ -93,7 +93,7 @@ def shards(network: Any, model: Architecture) -> list[Shard]:
                     Shard(weight, parameter, data, layer, first + i, group.rank(), group.size(), False, model)
                 )
         else:
-            copy = tied or (weight.cut is Cut.WHOLE and tensor.rank() > 0)
+            copy = tied or (weight.sharding is Sharding.WHOLE and tensor.rank() > 0)
             found.append(
                 Shard(
                     weight, parameter, parameter.data, layer, None, tensor.rank(), tensor.size(), copy, model

@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from slimerl.backend import KEY_VARIABLE
-from slimerl.cluster.network import stop_name_lookups
+from slimerl.system.network import stop_name_lookups
+from slimerl.types.engine import KEY_VARIABLE
 from slimerl_sglang.cpu_plugin import activate
 
 

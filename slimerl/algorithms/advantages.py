@@ -47,7 +47,7 @@ def leave_one_out(group: GroupRewards, options: AlgorithmOptions) -> Array:
 
 
 def outcome(trajectory: Trajectory, options: AlgorithmOptions) -> tuple[Array, Array]:
-    returns = np.full(len(trajectory.penalty), trajectory.reward)
+    returns = np.broadcast_to(trajectory.reward, len(trajectory.penalty))
     return returns, returns
 
 

@@ -5,8 +5,8 @@ import torch
 
 from slimerl.algorithms.advantages import ESTIMATORS, Trajectory, outcome, subtract_baselines, whiten
 from slimerl.algorithms.losses import KL_ESTIMATORS
-from slimerl.batching.sequence import Sequence
 from slimerl.config.options.training import AlgorithmOptions
+from slimerl.types.batch import Sequence
 
 
 def assign_advantages(
@@ -29,7 +29,7 @@ def assign_advantages(
         advantage, returns = estimator.credit(
             Trajectory(reward, penalty, sequence.columns.get("values")), options
         )
-        sequence.columns["returns"] = returns.astype(np.float32)
+        sequence.columns["returns"] = _single(returns)
         advantages.append(advantage)
     if estimator.whiten or options.normalize_advantages:
         advantages = whiten(advantages)
@@ -38,14 +38,20 @@ def assign_advantages(
         if options.use_opd:
             columns["opd_reverse_kl"] = columns["log_probs"] - columns["teacher_log_probs"]
             advantage = advantage - options.opd_kl_coef * columns["opd_reverse_kl"]
-        columns["advantages"] = advantage.astype(np.float32)
+        columns["advantages"] = _single(advantage)
     return rewards
 
 
 def _penalty(sequence: Sequence, options: AlgorithmOptions) -> np.ndarray:
     columns = sequence.columns
     if not options.kl_coef:
-        return np.zeros(len(sequence.targets))
+        return np.broadcast_to(0.0, len(sequence.targets))
     difference = torch.from_numpy(columns["log_probs"] - columns["ref_log_probs"])
     columns["kl"] = KL_ESTIMATORS[options.kl_loss_type](difference).numpy()
     return options.kl_coef * columns["kl"]
+
+
+def _single(values: np.ndarray) -> np.ndarray:
+    """In single precision. One value repeated for all tokens stays one value."""
+    stored = values[:1] if values.strides == (0,) else values
+    return np.broadcast_to(stored.astype(np.float32), len(values))

@@ -1,15 +1,45 @@
-"""From samples to sequences. What a plug-in or a dump got wrong is refused here, by name."""
+"""Turns samples, with their lists, into arrays. It refuses, by name, what a plug-in or a dump got wrong."""
+
+import contextlib
+import struct
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from slimerl.batching.sequence import Sequence
 from slimerl.config.architecture import Architecture
-from slimerl.data.sample import Sample
-from slimerl.errors import UsageError
+from slimerl.config.options import Config
+from slimerl.types.batch import RolloutBatch, Sequence
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Sample, Status, distinct
+
+
+def needed_fields(config: Config) -> dict[str, str]:
+    """The optional fields that each trained sample must have, with what asks for each."""
+    options, needed = config.algorithm, {}
+    if options.use_tis or options.use_rollout_logprobs or config.plugins.custom_tis_function_path:
+        needed["rollout_log_probs"] = "importance sampling"
+    if options.use_opd and not options.opd_teacher_load:
+        needed["teacher_log_probs"] = "--use-opd"
+    if options.use_rollout_routing_replay:
+        needed["rollout_routed_experts"] = "--use-rollout-routing-replay"
+    return needed
+
+
+def to_batch(samples: list[Sample], model: Architecture, needed: dict[str, str]) -> RolloutBatch:
+    """With no rewards yet."""
+    return RolloutBatch(
+        to_sequences(samples, model, needed),
+        versions=[
+            _compact(s.token_versions if len(s.token_versions) == s.response_length else []) for s in samples
+        ],
+        engines=[sample.engine for sample in samples],
+        sample_indices=[sample.index for sample in samples],
+        truncated=[sample.status is Status.TRUNCATED for sample in samples],
+    )
 
 
 def to_sequences(samples: list[Sample], model: Architecture, needed: dict[str, str]) -> list[Sequence]:
-    """`needed` maps the optional fields that each sample must have to the flag that asks for them."""
     trajectories: dict[object, int] = {}
     sequences = []
     for i, sample in enumerate(samples):
@@ -26,7 +56,7 @@ def to_sequences(samples: list[Sample], model: Architecture, needed: dict[str, s
 def _convert(
     sample: Sample, index: int, trajectory: int, model: Architecture, needed: dict[str, str]
 ) -> Sequence:
-    tokens, length = np.asarray(sample.tokens, np.int64), sample.response_length
+    tokens, length = _array(sample.tokens, "i"), sample.response_length
     if sample.group_index is None:
         raise ValueError("it has no group_index, and groups are never guessed from position")
     if sample.multimodal_train_inputs is not None:
@@ -37,29 +67,32 @@ def _convert(
         raise ValueError(f"it has token ids outside the model's vocabulary of {model.vocab}")
 
     def over_response(name: str) -> np.ndarray:
-        values = np.asarray(getattr(sample, name), np.float32)
+        values = _array(getattr(sample, name), "f")
         if values.shape != (length,):
             raise ValueError(f"{name} has {values.size} entries for a response of {length} tokens")
         return values
 
-    mask = np.ones(length) if sample.loss_mask is None else over_response("loss_mask")
-    if ((mask != 0) & (mask != 1)).any():
-        raise ValueError("loss_mask may hold only 0 and 1")
-    kept = np.flatnonzero(mask * (not sample.remove_sample))
+    mask, start = sample.loss_mask, len(tokens) - length
+    targets = _places(1 << len(tokens).bit_length())[start : len(tokens) * (not sample.remove_sample)]
+    if mask is not None and not (isinstance(mask, list) and len(mask) == mask.count(1) == length):
+        if not np.isin(bits := over_response("loss_mask"), (0, 1)).all():
+            raise ValueError("loss_mask may hold only 0 and 1")
+        targets = targets[bits[: len(targets)] == 1]
     sequence = Sequence(
-        index, sample.group_index, trajectory, tokens.astype(np.int32), kept + len(tokens) - length, length
+        index, sample.group_index, trajectory, tokens.astype(np.int32, copy=False), targets, length
     )
+    kept = slice(None) if len(targets) == length else sequence.response_targets
     for name, flag in needed.items():
-        if len(kept) and getattr(sample, name) is None:
+        if len(targets) and getattr(sample, name) is None:
             raise ValueError(f"it has no {name}, which {flag} needs")
     for name in ("rollout_log_probs", "teacher_log_probs"):
-        if not len(kept):
+        if not len(targets):
             sequence.columns[name] = np.empty(0, np.float32)
         elif getattr(sample, name) is not None:
             sequence.columns[name] = over_response(name)[kept]
             if name in needed and not np.isfinite(sequence.columns[name]).all():
                 raise ValueError(f"{name} is not finite at every loss token")
-    if "rollout_routed_experts" in needed and len(kept):
+    if "rollout_routed_experts" in needed and len(targets):
         sequence.routes = _routes(sample, model, sequence.targets[-1])
     return sequence
 
@@ -74,3 +107,23 @@ def _routes(sample: Sample, model: Architecture, tokens: int) -> np.ndarray:
     if not 0 <= routes.min() <= routes.max() < model.experts:
         raise ValueError(f"rollout_routed_experts names experts outside the model's {model.experts}")
     return routes.astype(np.int16)
+
+
+def _array(values: Any, code: str) -> np.ndarray:
+    """`struct` reads a list three times faster than numpy. What it refuses, such as a None, numpy judges."""
+    if isinstance(values, list):
+        with contextlib.suppress(struct.error, OverflowError):
+            return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
+    return np.asarray(values, np.int64 if code == "i" else code)
+
+
+def _compact(versions: list[int]) -> np.ndarray:
+    if len(distinct(versions)) == 1:
+        return np.broadcast_to(np.int32(versions[0]), len(versions))
+    return np.asarray(versions, np.int32)
+
+
+@cache
+def _places(count: int) -> np.ndarray:
+    """Most sequences train a run of places, and a view of these costs them nothing."""
+    return np.broadcast_to(np.arange(count, dtype=np.int32), count)

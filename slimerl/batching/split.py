@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from slimerl.batching.sequence import MicroBatch, Sequence
 from slimerl.batching.tree import common_prefix, prefix_order
-from slimerl.config.plan import Packing
+from slimerl.plan.plan import Packing
+from slimerl.types.batch import MicroBatch, Sequence
 
 type Cost = Callable[[int, int, int], int]  # of unique tokens, attended pairs and loss tokens
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from slimerl.batching.sequence import Sequence
 from slimerl.config.options.training import AlgorithmOptions
+from slimerl.types.batch import Sequence
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -14,15 +14,16 @@ from typing import Any, NoReturn
 
 import ray
 
-from slimerl.backend import PassResult, Role, Step, TrainerSetup
-from slimerl.batching.sequence import MicroBatch
-from slimerl.cluster.host import TAIL_LINES
+from slimerl.cluster.host import TAIL_LINES, Host
 from slimerl.cluster.placement import Placement
-from slimerl.cluster.preflight import Findings, judge
+from slimerl.cluster.preflight import DeviceReport, judge
 from slimerl.cluster.worker import Worker
-from slimerl.config.options import FaultOptions
-from slimerl.config.plan import Environment, Slot
-from slimerl.errors import SlimerlError, UsageError, WorkerDied
+from slimerl.config.options import Config
+from slimerl.plan.plan import Environment, Slot
+from slimerl.plan.setup import TrainerSetup
+from slimerl.types.batch import Shares
+from slimerl.types.errors import SlimerlError, UsageError, WorkerDied
+from slimerl.types.trainer import Method, PassResult, Role, Step, TrainerRank
 
 log = logging.getLogger("slimerl")
 
@@ -41,15 +42,18 @@ class Member:
     slot: Slot
     log: Path
     actor: Any
-    pid: int | None = None
+    pid: int = 0  # until it has started
 
 
 class ActorGroup:
-    def __init__(self, placement: Placement, members: list[Member], faults: FaultOptions) -> None:
-        self.placement, self.members, self.faults = placement, members, faults
+    """Once loaded, it is the trainer's `Ranks`."""
+
+    def __init__(self, placement: Placement, members: list[Member], config: Config) -> None:
+        self.placement, self.members, self.faults = placement, members, config.faults
+        self.attention_backend = next(iter(config.server_flags.get("attention-backend", ())), None)
         self.replicas: list[int] = []  # each rank's DP rank
 
-    async def form(self, attention_backend: str | None = None) -> dict[str, Findings]:
+    async def form(self) -> dict[str, DeviceReport]:
         """Checks each device, makes the members one process group, and runs a first collective."""
         reservation = self.placement.reservation
         timeout = timedelta(minutes=self.faults.distributed_timeout_minutes)
@@ -66,7 +70,7 @@ class ActorGroup:
         ]
         found = await ask("the device check", calls)
         findings = dict(zip(map(self._place, self.members), found, strict=True))
-        errors, warnings = judge(findings, attention_backend)
+        errors, warnings = judge(findings, self.attention_backend)
         if errors:
             raise UsageError("\n".join(errors))
         for warning in warnings:
@@ -84,27 +88,30 @@ class ActorGroup:
 
     async def load(self, setup: TrainerSetup) -> None:
         await self._gather("loading the model", [member.actor.load.remote(setup) for member in self.members])
-        self.replicas = await self.all("data_parallel_rank")
+        self.replicas = await self.all(TrainerRank.data_parallel_rank)
 
-    async def all(self, method: str, *args: Any) -> list[Any]:
-        return await self.each(method, [args] * len(self.members))
+    async def all[*Args, R](self, method: Method[*Args, R], *args: *Args) -> list[R]:
+        return await self._call(method, dict.fromkeys(range(len(self.members)), args))
 
-    async def each(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[Any]:
-        calls = [
-            member.actor.call.remote(method, *own) for member, own in zip(self.members, args, strict=True)
-        ]
-        return await self._gather(method, calls)
+    async def each[*Args, R](self, method: Method[*Args, R], args: Sequence[tuple[*Args]]) -> list[R]:
+        return await self._call(method, dict(enumerate(args)))
 
-    async def one(self, rank: int, method: str, *args: Any) -> Any:
-        return (await self._gather(method, [self.members[rank].actor.call.remote(method, *args)]))[0]
+    async def one[*Args, R](self, rank: int, method: Method[*Args, R], *args: *Args) -> R:
+        return (await self._call(method, {rank: args}))[0]
 
-    async def run(self, method: str, role: Role, step: Step, shares: list[list[MicroBatch]]) -> PassResult:
+    async def run(
+        self, method: Callable[..., PassResult], role: Role, step: Step, shares: Shares
+    ) -> PassResult:
         stored = [ray.put(share) for share in shares]  # once for all ranks of a replica
         results = await self.each(method, [(role, step, stored[replica]) for replica in self.replicas])
         return functools.reduce(PassResult.add, results)
 
+    async def _call(self, method: Callable[..., Any], args: Mapping[int, Sequence[Any]]) -> list[Any]:
+        calls = [self.members[rank].actor.call.remote(method.__name__, *own) for rank, own in args.items()]
+        return await self._gather(method.__name__, calls)
+
     def address(self, rank: int) -> str:
-        return self.placement.sites[self.members[rank].slot.bundle].address
+        return self.placement.nodes[self.members[rank].slot.bundle].address
 
     async def watch(self) -> NoReturn:
         """Notices a death while no call is waiting for the group, and a rank that stays stopped."""
@@ -137,17 +144,19 @@ class ActorGroup:
 
     async def _raise_if_dead(self, during: str) -> list[str]:
         started = [member for member in self.members if member.pid]
-        states = await asyncio.gather(*(self.placement.ask(m.slot.bundle, "state", m.pid) for m in started))
+        states = await asyncio.gather(
+            *(self.placement.ask(m.slot.bundle, Host.state, m.pid) for m in started)
+        )
         for member, state in zip(started, states, strict=True):
             if state in ("dead", "zombie"):
-                how, lines = _cause(await self.placement.ask(member.slot.bundle, "tail", member.log, 1000))
+                how, lines = _cause(await self.placement.ask(member.slot.bundle, Host.tail, member.log, 1000))
                 raise WorkerDied(
                     f"{self._place(member)} died{during}: {how}. The end of {member.log}:\n{lines}"
                 )
         return states
 
     def _place(self, member: Member) -> str:
-        return f"{member.name} on {self.placement.sites[member.slot.bundle].address}"
+        return f"{member.name} on {self.placement.nodes[member.slot.bundle].address}"
 
 
 def _cause(tail: str) -> tuple[str, str]:

@@ -15,10 +15,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from slimerl.backend import SERVER, TRAINER
-from slimerl.cluster import warden
-from slimerl.config.hardware import Hardware, Node, this_node
-from slimerl.errors import SlimerlError, writing
+from slimerl.cluster import reaper
+from slimerl.plan.hardware import Hardware, Node, this_node
+from slimerl.types.engine import SERVER
+from slimerl.types.errors import SlimerlError, writing
+from slimerl.types.trainer import TRAINER
 
 START_SECONDS = 120
 PRIVATE = {
@@ -42,7 +43,7 @@ def private_cluster(cpus: int, gpus: int, log: Path) -> Iterator[None]:
     home = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": _import_path()}
     command = [sys.executable, "-m", "slimerl.cluster.head", str(scratch), str(cpus), str(gpus)]
     with writing(log), log.open("ab") as output, _sigterm_blocked():
-        head = warden.start(
+        head = reaper.start(
             command, str(scratch), env=os.environ | PRIVATE | home, stdout=output, stderr=output
         )
     before = {name: os.environ[name] for name in PRIVATE if name in os.environ}
@@ -57,7 +58,7 @@ def private_cluster(cpus: int, gpus: int, log: Path) -> Iterator[None]:
         with joined((scratch / "address").read_text(), HOME=str(Path.home())):
             yield
     finally:
-        warden.stop(head)
+        reaper.stop(head)
         for name in PRIVATE:
             del os.environ[name]
         os.environ.update(before)
@@ -88,21 +89,32 @@ def joined(address: str, **variables: str) -> Iterator[None]:
         )
     except ConnectionError as error:
         raise SlimerlError(f"cannot join the Ray cluster at {address}: {error}") from None
-    show = ray._private.worker.print_to_stdstream
+    with _without_rays_guesses():
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _without_rays_guesses() -> Iterator[None]:
+    """Ray prints a list of what might have killed a worker, while our own error says what did.
+
+    It does so past `logging` and `log_to_driver`, and has no switch. So this patches a private function.
+    """
+    from ray._private import worker
 
     def show_unless_a_guess(message: dict[str, Any], ignore_prefix: bool) -> None:
-        """Ray lists what might have killed a worker. Our own error says what did."""
         if (text := "\n".join(message["lines"])).startswith("A worker died"):
             logging.getLogger("slimerl").debug(text)
         else:
             show(message, ignore_prefix)
 
-    ray._private.worker.print_to_stdstream = show_unless_a_guess
+    show, worker.print_to_stdstream = worker.print_to_stdstream, show_unless_a_guess
     try:
         yield
     finally:
-        ray.shutdown()
-        ray._private.worker.print_to_stdstream = show
+        worker.print_to_stdstream = show
 
 
 def shared_hardware() -> Hardware:

@@ -5,23 +5,20 @@ import contextlib
 import itertools
 from pathlib import Path
 
-from slimerl.backend import KEY_VARIABLE, SERVER
-from slimerl.cluster.network import LOOPBACK
+import ray
+
+from slimerl.cluster.host import Host
 from slimerl.cluster.placement import Placement
-from slimerl.config.plan import EnginePlan, GenerationPlan
-from slimerl.config.server_flags import as_argv
-from slimerl.errors import WorkerDied
+from slimerl.plan.plan import EnginePlan, GenerationPlan
+from slimerl.plan.server_flags import as_argv
+from slimerl.system.network import LOOPBACK
+from slimerl.types.engine import KEY_VARIABLE, SERVER
+from slimerl.types.errors import WorkerDied
 
 
 class EngineProcess:
     def __init__(
-        self,
-        placement: Placement,
-        generation: GenerationPlan,
-        engine: EnginePlan,
-        model: Path,
-        logs: Path,
-        driver: str,
+        self, placement: Placement, generation: GenerationPlan, engine: EnginePlan, model: Path, logs: Path
     ) -> None:
         self.placement, self.generation, self.name, self.model = placement, generation, engine.name, model
         self.parts = [list(slots) for _, slots in itertools.groupby(engine.slots, lambda slot: slot.bundle)]
@@ -29,42 +26,44 @@ class EngineProcess:
             logs / (f"{engine.name}-node-{i}.log" if i else f"{engine.name}.log")
             for i in range(len(self.parts))
         ]
-        self.host = placement.sites[engine.slots[0].bundle].address
-        self.listens_at = LOOPBACK if self.host == driver else self.host
+        self.host = placement.nodes[engine.slots[0].bundle].address
+        self.listens_at = LOOPBACK if self.host == ray.util.get_node_ip_address() else self.host
 
     async def start(self, key: str, seed: int) -> str:
         """Returns the address at which it will answer."""
         ask, first = self.placement.ask, self.parts[0][0].bundle
         flags = {"model-path": self.model, "tp-size": sum(map(len, self.parts)), "random-seed": seed}
-        flags["nccl-port"] = await ask(first, "reserve_port", f"{self.name} collectives", self.host)
+        flags["nccl-port"] = await ask(first, Host.reserve_port, f"{self.name} collectives", self.host)
         if len(self.parts) > 1:
             flags |= {"nnodes": len(self.parts), "dist-init-addr": f"{self.host}:{flags['nccl-port']}"}
         ports = []
         for i, (slots, log) in enumerate(zip(self.parts, self.logs, strict=True)):
             host = LOOPBACK if i else self.listens_at
-            ports.append(await ask(slots[0].bundle, "reserve_port", self.name, host))
+            ports.append(await ask(slots[0].bundle, Host.reserve_port, self.name, host))
             flags |= {"node-rank": i, "host": host, "port": ports[i]}
             own = {name: (str(value),) for name, value in flags.items()}
             variables = self.placement.variables(slots, self.generation.environment, self.name)
             variables[KEY_VARIABLE] = key
             arguments = ["-m", SERVER, *as_argv(self.generation.server_flags | own)]
-            await ask(slots[0].bundle, "start", self.name, arguments, variables, log)
+            await ask(slots[0].bundle, Host.start, self.name, arguments, variables, log)
         return f"{self.listens_at}:{ports[0]}"
 
     async def ending(self) -> str | None:
         """How it ended, with the end of its log; None while it runs."""
         for slots, log in zip(self.parts, self.logs, strict=True):
-            if how := await self.placement.ask(slots[0].bundle, "ending", self.name):
-                return f"{how}. The end of {log}:\n{await self.placement.ask(slots[0].bundle, 'tail', log)}"
+            if how := await self.placement.ask(slots[0].bundle, Host.ending, self.name):
+                return (
+                    f"{how}. The end of {log}:\n{await self.placement.ask(slots[0].bundle, Host.tail, log)}"
+                )
         return None
 
     async def suspended(self) -> bool:
         """Whether SIGSTOP holds one of its processes."""
-        asked = (self.placement.ask(slots[0].bundle, "suspended", self.name) for slots in self.parts)
+        asked = (self.placement.ask(slots[0].bundle, Host.suspended, self.name) for slots in self.parts)
         return any(await asyncio.gather(*asked))
 
     async def stop(self) -> None:
         with contextlib.suppress(WorkerDied):  # its node took it along
             await asyncio.gather(
-                *(self.placement.ask(slots[0].bundle, "stop", self.name) for slots in self.parts)
+                *(self.placement.ask(slots[0].bundle, Host.stop, self.name) for slots in self.parts)
             )

@@ -12,16 +12,16 @@ from pathlib import Path
 import psutil
 import ray
 
-from slimerl.cluster import warden
-from slimerl.cluster.network import LOOPBACK, address_towards, hold_port, interface_variables
+from slimerl.cluster import reaper
 from slimerl.cluster.preflight import missing_tools
 from slimerl.cluster.variables import NodeEnvironment, node_environment
+from slimerl.system.network import LOOPBACK, address_towards, hold_port, interface_variables
 
 TAIL_LINES = 25
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeInfo:
     address: str
     gpus: list[str]
     variables: dict[str, str]  # for collectives; those that the node already sets are left out
@@ -30,10 +30,10 @@ class Site:
 
 class Host:
     def __init__(self) -> None:
-        self.wardens: dict[str, subprocess.Popen[bytes]] = {}
+        self.reapers: dict[str, subprocess.Popen[bytes]] = {}
         self.ports: dict[str, socket.socket] = {}
 
-    def site(self, peer: str | None) -> Site:
+    def describe(self, peer: str | None) -> NodeInfo:
         """`peer` is a host outside the cluster that must reach us, even if Ray is on loopback."""
         address = ray.util.get_node_ip_address()
         if peer and address == LOOPBACK:
@@ -41,7 +41,7 @@ class Host:
         variables = {
             name: value for name, value in interface_variables(address).items() if name not in os.environ
         }
-        return Site(address, [str(gpu) for gpu in ray.get_gpu_ids()], variables, node_environment())
+        return NodeInfo(address, [str(gpu) for gpu in ray.get_gpu_ids()], variables, node_environment())
 
     def missing_tools(self, preload: dict[str, str] | None, compilers: bool) -> list[str]:
         return missing_tools(preload, compilers)
@@ -53,23 +53,23 @@ class Host:
     def start(self, name: str, arguments: list[str], variables: dict[str, str], log: Path) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
-            self.wardens[name] = warden.start(
+            self.reapers[name] = reaper.start(
                 [sys.executable, *arguments], env=os.environ | variables, stdout=output, stderr=output
             )
 
     def ending(self, name: str) -> str | None:
-        status = self.wardens[name].poll()
-        return None if status is None else warden.how_it_ended(status)
+        status = self.reapers[name].poll()
+        return None if status is None else reaper.how_it_ended(status)
 
     def suspended(self, name: str) -> bool:
         with contextlib.suppress(psutil.Error):
-            processes = psutil.Process(self.wardens[name].pid).children(recursive=True)
+            processes = psutil.Process(self.reapers[name].pid).children(recursive=True)
             return any(self.state(process.pid) == psutil.STATUS_STOPPED for process in processes)
         return False
 
     def stop(self, name: str) -> None:
-        if name in self.wardens:
-            warden.stop(self.wardens.pop(name))
+        if name in self.reapers:
+            reaper.stop(self.reapers.pop(name))
 
     def state(self, pid: int) -> str:
         try:

@@ -13,10 +13,10 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from slimerl.cluster.host import Host, Site
+from slimerl.cluster.host import Host, NodeInfo
 from slimerl.cluster.variables import process_variables
-from slimerl.config.plan import Environment, Reservation, Slot
-from slimerl.errors import UsageError, WorkerDied
+from slimerl.plan.plan import Environment, Reservation, Slot
+from slimerl.types.errors import UsageError, WorkerDied
 
 log = logging.getLogger("slimerl")
 
@@ -29,15 +29,17 @@ class Placement:
     reservation: Reservation
     group: Any
     hosts: list[Any]
-    sites: list[Site]
+    nodes: list[NodeInfo]
 
-    async def ask(self, bundle: int, method: str, *args: Any) -> Any:
+    async def ask[*Args, R](self, bundle: int, method: Callable[[Host, *Args], R], *args: *Args) -> R:
         try:
             async with asyncio.timeout(HOST_SECONDS):
-                return await getattr(self.hosts[bundle], method).remote(*args)
+                return await getattr(self.hosts[bundle], method.__name__).remote(*args)
         except (TimeoutError, ray.exceptions.RayActorError):
-            node = self.sites[bundle].address if self.sites else f"of bundle {bundle}"
-            raise WorkerDied(f"the node {node} did not answer ({method}): it is gone or stuck") from None
+            node = self.nodes[bundle].address if self.nodes else f"of bundle {bundle}"
+            raise WorkerDied(
+                f"the node {node} did not answer ({method.__name__}): it is gone or stuck"
+            ) from None
 
     def actor(self, kind: type, bundle: int, **options: Any) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self.group, bundle)
@@ -48,27 +50,27 @@ class Placement:
 
     def variables(self, slots: list[Slot], environment: Environment, name: str) -> dict[str, str]:
         """For a process that sees the devices of these slots, which share a bundle."""
-        site = self.sites[slots[0].bundle]
-        variables = site.variables | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+        node = self.nodes[slots[0].bundle]
+        variables = node.variables | {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
         if self.reservation.single_gpu:
             variables["NCCL_HOSTID"] = name  # NCCL refuses two ranks of one host on one GPU
         else:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(site.gpus[slot.index] for slot in slots if site.gpus)
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(node.gpus[slot.index] for slot in slots if node.gpus)
         # One value for the whole job: the driver's, or else that of the first node that has one.
-        chosen = ChainMap(os.environ, *(each.environment.variables for each in self.sites))
-        return variables | process_variables(environment, site.environment, chosen)
+        chosen = ChainMap(os.environ, *(each.environment.variables for each in self.nodes))
+        return variables | process_variables(environment, node.environment, chosen)
 
     async def check_tools(self, engines: Iterable[Slot], offloaded: Iterable[Slot]) -> None:
         """Refuses a node that cannot compile its engines' kernels, or preload what offloading needs."""
         compiling, preloading = ({slot.bundle for slot in slots} for slots in (engines, offloaded))
 
         async def problems(bundle: int) -> list[str]:
-            site = self.sites[bundle]
-            preload = process_variables(Environment({}, memory_saver=True), site.environment, {})
+            node = self.nodes[bundle]
+            preload = process_variables(Environment({}, memory_saver=True), node.environment, {})
             found = await self.ask(
-                bundle, "missing_tools", preload if bundle in preloading else None, bundle in compiling
+                bundle, Host.missing_tools, preload if bundle in preloading else None, bundle in compiling
             )
-            return [f"the node {site.address} {problem}" for problem in found]
+            return [f"the node {node.address} {problem}" for problem in found]
 
         bundles = sorted(compiling | preloading) if self.reservation.device == "cuda" else []
         if lines := [line for each in await asyncio.gather(*map(problems, bundles)) for line in each]:
@@ -76,8 +78,8 @@ class Placement:
 
     async def host_memory(self) -> dict[str, float]:
         """The fullest node's."""
-        bundles = {site.address: bundle for bundle, site in enumerate(self.sites)}.values()
-        nodes = await asyncio.gather(*(self.ask(bundle, "memory") for bundle in bundles))
+        bundles = {node.address: bundle for bundle, node in enumerate(self.nodes)}.values()
+        nodes = await asyncio.gather(*(self.ask(bundle, Host.memory) for bundle in bundles))
         return {
             f"memory/host_{kind}_gib": max(node[kind] for node in nodes)
             for kind in (nodes[0] if nodes else ())
@@ -102,7 +104,9 @@ async def place(
                 "runtime_env": {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}},
             }
             placement.hosts.append(placement.actor(Host, i, **options).remote())
-        placement.sites = await asyncio.gather(*(placement.ask(i, "site", peer) for i in range(len(bundles))))
+        placement.nodes = await asyncio.gather(
+            *(placement.ask(i, Host.describe, peer) for i in range(len(bundles)))
+        )
         yield placement
     finally:
         ray.util.remove_placement_group(group)  # which kills its actors

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from slimerl.config.hardware import GIB
+from slimerl.plan.hardware import GIB
 
 PACKAGES = ("torch", "megatron-core", "sglang", "ray", "transformers", "torch-memory-saver")
 BF16 = (8, 0)
@@ -18,14 +18,14 @@ LEAST_SHARED_MEMORY = GIB // 2
 
 
 @dataclass(frozen=True)
-class Findings:
+class DeviceReport:
     versions: dict[str, str]
     device: str
     capability: tuple[int, int] | None
     shared_memory: int  # free bytes
 
 
-def examine(device: str, index: int) -> Findings:
+def examine(device: str, index: int) -> DeviceReport:
     import torch
 
     name, capability = "CPU", None
@@ -33,10 +33,10 @@ def examine(device: str, index: int) -> Findings:
         torch.cuda.set_device(index)
         name, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
     versions = {package: _version(package) for package in PACKAGES}
-    return Findings(versions, name, capability, shutil.disk_usage("/dev/shm").free)
+    return DeviceReport(versions, name, capability, shutil.disk_usage("/dev/shm").free)
 
 
-def judge(findings: dict[str, Findings], attention_backend: str | None) -> tuple[list[str], list[str]]:
+def judge(findings: dict[str, DeviceReport], attention_backend: str | None) -> tuple[list[str], list[str]]:
     """Errors and warnings. `findings` is by the name of the place."""
     errors, warnings = [], []
     first_place, first = next(iter(findings.items()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from slimerl.config.plan import Environment
+from slimerl.plan.plan import Environment
 
 ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 INHERITED = ("LD_", "NCCL_", "PYTORCH_", "SGLANG_ENABLE_")  # how the names start that are read here

@@ -9,11 +9,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from slimerl.backend import TRAINER, TrainerRank, TrainerSetup
-from slimerl.cluster import warden
-from slimerl.cluster.network import open_store, stop_name_lookups
-from slimerl.cluster.preflight import Findings, examine
-from slimerl.concurrency import exits_as_errors
+from slimerl.cluster import reaper
+from slimerl.cluster.preflight import DeviceReport, examine
+from slimerl.plan.setup import TrainerSetup
+from slimerl.system.concurrency import exits_as_errors
+from slimerl.system.network import open_store, stop_name_lookups
+from slimerl.types.trainer import TRAINER, TrainerRank
 
 
 class Worker:
@@ -25,7 +26,7 @@ class Worker:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
         print(f"--- process {os.getpid()} starts", flush=True)
-        self.warden = warden.start_for_this_process()  # we always end by being killed
+        self.reaper = reaper.start_for_this_process()  # we always end by being killed
         gc.disable()  # until `load`: imports make millions of objects that never die
         faulthandler.enable(2)
         faulthandler.register(signal.SIGTERM, 2)  # and go on: the driver saves, and then ends us
@@ -36,7 +37,7 @@ class Worker:
     def pid(self) -> int:
         return os.getpid()
 
-    def examine(self, device: str, index: int) -> Findings:
+    def examine(self, device: str, index: int) -> DeviceReport:
         stop_name_lookups()
         return examine(device, index)
 

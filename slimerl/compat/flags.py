@@ -1,13 +1,25 @@
-"""What becomes of each slime or Megatron flag that is not one of our options."""
+"""Reads a command line that may hold slime's and Megatron's flags beside ours."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from slimerl.compat import megatron_flags, slime_flags
-from slimerl.compat.rules import Flags, Rule
+from slimerl.compat.rules import Rule
+from slimerl.config.flags import Flags, make_config, read_flags
+from slimerl.config.options import Config
 
 TOPICS = slime_flags.TOPICS | megatron_flags.TOPICS
 
 SLIME_FLAGS: dict[str, Rule] = {
     name: rule for rows in TOPICS.values() for names, rule in rows.items() for name in names.split()
 }
+
+
+def parse(argv: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Config:
+    flags, unset, plugin_values = read_flags(argv, options or {})
+    flags, notes = translate(flags)
+    unset = [name for name in unset if not rule_for(name)]
+    return make_config(flags, unset, SLIME_FLAGS, plugin_values=plugin_values, notes=notes)
 
 
 def translate(flags: Flags) -> tuple[Flags, list[str]]:

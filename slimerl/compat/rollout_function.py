@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from slimerl.data.ledger import name_group
-from slimerl.data.sample import Group, Sample, Status
-from slimerl.errors import SlimerlError
+from slimerl.data.pending import name_group
+from slimerl.types.errors import SlimerlError
+from slimerl.types.sample import Group, Sample, Status
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from slimerl.errors import UsageError
+from slimerl.config.flags import Flags
+from slimerl.types.errors import UsageError
 
 type Words = tuple[str, ...]
-type Flags = dict[str, Words]
 type Outcome = tuple[Flags, str | None]  # the flags that take its place, and a note
 
 

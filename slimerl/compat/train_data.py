@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-import torch
 
-from slimerl.batching.sequence import Sequence
-from slimerl.data.sample import Sample
-from slimerl.errors import UsageError
+from slimerl.types.batch import RolloutBatch, Sequence
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Sample
 
 SAMPLE_FIELDS = {
     "tokens": "tokens",
@@ -40,7 +39,12 @@ def samples_from(data: dict[str, Any], originals: list[Sample]) -> list[Sample]:
     return samples
 
 
-def as_train_dict(sequences: list[Sequence], samples: list[Sample], raw: Any, rewards: Any) -> dict[str, Any]:
+def as_train_dict(batch: RolloutBatch, rewards: np.ndarray) -> dict[str, Any]:
+    import torch  # a run with no trainer does without it
+
+    sequences = batch.sequences
+    trajectories = {name: i for i, name in enumerate(dict.fromkeys(s.trajectory for s in sequences))}
+
     def over_response(sequence: Sequence, values: Any, dtype: type = np.float32) -> torch.Tensor:
         whole: np.ndarray = np.zeros(sequence.response_length, dtype)
         whole[sequence.response_targets] = values
@@ -51,11 +55,11 @@ def as_train_dict(sequences: list[Sequence], samples: list[Sample], raw: Any, re
         "total_lengths": [len(s.tokens) for s in sequences],
         "response_lengths": [s.response_length for s in sequences],
         "loss_masks": [over_response(s, 1, np.int32) for s in sequences],
-        "raw_reward": raw.tolist(),
+        "raw_reward": list(batch.rewards),
         "rewards": rewards.tolist(),
-        "truncated": [int(sample.status is Sample.Status.TRUNCATED) for sample in samples],
-        "sample_indices": [sample.index for sample in samples],
-        "rollout_ids": [s.trajectory for s in sequences],
+        "truncated": list(map(int, batch.truncated)),
+        "sample_indices": list(batch.sample_indices),
+        "rollout_ids": [trajectories[s.trajectory] for s in sequences],
     }
     for name in set.intersection(*(set(s.columns) for s in sequences)):
         data[name] = [over_response(s, s.columns[name]) for s in sequences]

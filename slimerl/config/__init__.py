@@ -1,1 +1,1 @@
-"""Typed options, their checks and the Plan. Imports neither torch nor Ray."""
+"""Declares the options, and reads them from flags, YAML or keywords."""

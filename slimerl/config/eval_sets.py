@@ -18,7 +18,7 @@ from slimerl.config.options.base import (
     TopP,
     Weight,
 )
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 DATA_KEYS = (
     "input_key",

@@ -5,7 +5,7 @@ import json
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,22 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from slimerl.compat.flags import SLIME_FLAGS, rule_for, translate
 from slimerl.config.model_args import MODEL_FLAGS
 from slimerl.config.options import SECTIONS, Config, declared_options, flag
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 type Flags = dict[str, tuple[str, ...]]  # a flag's name, with dashes, and the words after it
 
 OPTIONS = {name: (section, field) for section, name, field in declared_options()}
 
 
-def parse(argv: Sequence[str] = (), options: Mapping[str, Any] | None = None) -> Config:
-    """Keyword options win over flags, and flags over the --config file."""
+def read_flags(argv: Sequence[str], options: Mapping[str, Any]) -> tuple[Flags, list[str], dict[str, Any]]:
+    """The flags, the names that were set to false or null, and the plug-ins' own values.
+
+    Keyword options win over flags, and flags over the --config file.
+    """
     unset: list[str] = []
-    flags = split_flags(argv) | _as_flags(options or {}, unset)
+    flags = split_flags(argv) | _as_flags(options, unset)
     if "config" in flags:
         flags = _as_flags(read_yaml("--config", _one("config", flags.pop("config"))), unset) | flags
     plugin_values = {}
@@ -34,18 +36,19 @@ def parse(argv: Sequence[str] = (), options: Mapping[str, Any] | None = None) ->
         custom = read_yaml("--custom-config-path", _one("custom-config-path", flags["custom-config-path"]))
         plugin_values = {key: value for key, value in custom.items() if key not in OPTIONS}
         flags |= _as_flags({key: value for key, value in custom.items() if key in OPTIONS}, unset)
-    for name in unset:
-        option = name.replace("-", "_")
-        ours = option in OPTIONS or _is_switch(option.removeprefix("no_")) or name == "config"
-        if not (ours or name in MODEL_FLAGS or rule_for(name) or name.startswith("sglang-")):
-            raise _unknown(name)
-    unset_server_flags = [
-        name.removeprefix("sglang-")
-        for name in unset
-        if name.startswith("sglang-") and name.replace("-", "_") not in OPTIONS and not rule_for(name)
-    ]
-    flags, notes = translate(flags)
+    return flags, unset, plugin_values
 
+
+def make_config(flags: Flags, unset: list[str], other_flags: Iterable[str], **rest: Any) -> Config:
+    """`other_flags` may be suggested for an unknown one. `rest` holds the Config's other fields."""
+    unset = [name for name in unset if name.replace("-", "_") not in OPTIONS]
+    for name in unset:
+        known = name in (*MODEL_FLAGS, "config") or _is_switch(name.replace("-", "_").removeprefix("no_"))
+        if not (known or name.startswith("sglang-")):
+            raise _unknown(name, other_flags)
+    rest["unset_server_flags"] = [
+        name.removeprefix("sglang-") for name in unset if name.startswith("sglang-")
+    ]
     values: dict[str, dict[str, Any]] = {name: {} for name in (*SECTIONS, "server_flags", "model_flags")}
     for name, words in flags.items():
         option = name.replace("-", "_")
@@ -59,8 +62,7 @@ def parse(argv: Sequence[str] = (), options: Mapping[str, Any] | None = None) ->
         elif name in MODEL_FLAGS:
             values["model_flags"][name] = words
         else:
-            raise _unknown(name)
-    rest = {"plugin_values": plugin_values, "notes": notes, "unset_server_flags": unset_server_flags}
+            raise _unknown(name, other_flags)
     try:
         return Config.model_validate(values | rest)
     except ValidationError as error:
@@ -106,8 +108,8 @@ def value_type(field: FieldInfo) -> Any:
     return kind
 
 
-def _unknown(name: str) -> UsageError:
-    known = [flag(each)[2:] for each in OPTIONS] + [*MODEL_FLAGS, *SLIME_FLAGS, "config"]
+def _unknown(name: str, other_flags: Iterable[str]) -> UsageError:
+    known = [flag(each)[2:] for each in OPTIONS] + [*MODEL_FLAGS, *other_flags, "config"]
     close = difflib.get_close_matches(name, known, n=1)
     return UsageError(f"unknown flag --{name}" + (f"; did you mean --{close[0]}?" if close else ""))
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from slimerl.config.architecture import Architecture
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from slimerl.config.architecture import Architecture
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 
 @dataclass(frozen=True)

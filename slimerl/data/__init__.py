@@ -1,1 +1,1 @@
-"""Samples, prompt files, the data source, rollout dumps and checkpoint folders."""
+"""Reads prompts and dumps, and hands out groups of samples."""

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from slimerl.data.numpy_pickles import STAND_INS, PickledArray
 from slimerl.data.plain import plain
-from slimerl.data.sample import Sample, Status
-from slimerl.errors import SlimerlError, UsageError
+from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.types.sample import Sample, Status
 
 __all__ = ["load_dump", "pack_sample", "plain", "save_dump", "unpack_sample"]
 

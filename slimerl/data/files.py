@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from pydantic_core import from_json, to_json
 
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 MAX_ROW_BYTES = 64 << 20
 MAX_NESTING = 200  # where from_json stops

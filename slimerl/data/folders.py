@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from slimerl.data.files import FOREIGN_SUFFIXES, SUFFIXES
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 SPLITS = {  # the words by which the Hub tells a file's split
     "train": "train|training",

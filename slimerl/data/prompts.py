@@ -13,10 +13,10 @@ from slimerl.config.options import DataOptions, flag
 from slimerl.data.conversation import completion_tokens, masked_tokens
 from slimerl.data.records import Record, read_record
 from slimerl.data.rows import Rows
-from slimerl.data.sample import Sample, Status
 from slimerl.data.templates import Fitted, Template, fit, has_thought
 from slimerl.data.tokenizer import encode_prompt
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Sample, Status
 
 log = logging.getLogger("slimerl")
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from slimerl.config.options import DataOptions
 from slimerl.data.files import parse_json
-from slimerl.data.labels import label_text
 from slimerl.data.rows import BadRow, MissingKey, lookup
+from slimerl.types.labels import label_text
 
 type Messages = list[dict[str, Any]]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from slimerl.data.files import Parquet, RowFile, open_file
 from slimerl.data.folders import list_files
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 
 class BadRow(ValueError):

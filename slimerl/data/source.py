@@ -9,8 +9,8 @@ from typing import Any
 from slimerl.config.options import DataOptions
 from slimerl.data.dumps import pack_sample, plain, unpack_sample
 from slimerl.data.prompts import PromptSet
-from slimerl.data.sample import Group, Sample
-from slimerl.errors import SlimerlError, UsageError
+from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.types.sample import Group, Sample
 
 log = logging.getLogger("slimerl")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.config.hub import local_folder
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 KINDS = {
     "tokenizer.json": "TokenizersBackend",

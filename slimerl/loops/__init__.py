@@ -1,1 +1,1 @@
-"""The training loops, and the job that they drive."""
+"""The two training loops, and the hand-over of GPU memory between the trainer and the engines."""

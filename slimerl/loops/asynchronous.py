@@ -6,31 +6,37 @@ order. So no token is ever older than the bound, and none has to be thrown away 
 
 import asyncio
 
-from slimerl.concurrency import cancel
-from slimerl.loops.job import Job
-from slimerl.rollout.collector import Rollout
+from slimerl.loops.run import Run
+from slimerl.system.concurrency import cancel
+from slimerl.types.batch import RolloutBatch
 
 
-async def train(job: Job) -> None:
-    await job.begin()
-    ahead: dict[int, asyncio.Task[Rollout]] = {}
+async def train(run: Run) -> None:
+    ahead: dict[int, asyncio.Task[RolloutBatch]] = {}
+    staleness = generation.staleness if (generation := run.rollouts.plan.generation) else 0
 
     def generate_ahead() -> None:
-        for rollout_id in job.rollout_ids[: job.staleness + 1]:
+        for rollout_id in run.progress.remaining[: staleness + 1]:
             if rollout_id not in ahead:
-                ahead[rollout_id] = asyncio.create_task(job.generate(rollout_id))
+                ahead[rollout_id] = asyncio.create_task(run.rollouts.generate(rollout_id))
 
     try:
         generate_ahead()
-        for rollout_id in job.rollout_ids:
-            with job.watch("train_wait"):
-                rollout = await ahead.pop(rollout_id)
-            async with job.turns.training():
-                await job.train(rollout)
-                await job.save_if_due()
-                await job.update_weights()  # requests in flight go on with the new weights
+        for rollout_id in run.progress.remaining:
+            with run.logger.watch("train_wait"):
+                batch = await ahead.pop(rollout_id)
+            async with run.colocation.trainer_turn():
+                if run.trainer:
+                    await run.trainer.train(batch, run.colocation.probes())
+                run.rollouts.mark_trained(rollout_id)
+                if run.checkpoints:
+                    await run.checkpoints.save_if_due()
+                async with run.colocation.handing_back():  # requests pause, and go on with the new weights
+                    if run.weights:
+                        await run.weights.update(rollout_id + 1)
             generate_ahead()
-            await job.finish_step(rollout)
-        await job.end()
+            run.logger.finish_rollout(rollout_id, batch.metrics | await run.host_memory())
+            del batch  # or its tokens would stay beside the next one's
+            await run.rollouts.evaluate_if_due()
     finally:
         await cancel(ahead.values())

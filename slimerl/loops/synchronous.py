@@ -1,15 +1,20 @@
 """Generate, train, update the engines, and again: every token is sampled by the weights that train on it."""
 
-from slimerl.loops.job import Job
+from slimerl.loops.run import Run
 
 
-async def train(job: Job) -> None:
-    await job.begin()
-    for rollout_id in job.rollout_ids:
-        rollout = await job.generate(rollout_id)
-        async with job.turns.training():
-            await job.train(rollout)
-            await job.save_if_due()
-            await job.update_weights()
-        await job.finish_step(rollout)
-    await job.end()
+async def train(run: Run) -> None:
+    for rollout_id in run.progress.remaining:
+        batch = await run.rollouts.generate(rollout_id)
+        async with run.colocation.trainer_turn():  # colocated engines release their memory; the trainer wakes
+            if run.trainer:
+                await run.trainer.train(batch, run.colocation.probes())
+            run.rollouts.mark_trained(rollout_id)
+            if run.checkpoints:
+                await run.checkpoints.save_if_due()
+            async with run.colocation.handing_back():  # the trainer offloads as the engines wake
+                if run.weights:
+                    await run.weights.update(rollout_id + 1)
+        run.logger.finish_rollout(rollout_id, batch.metrics | await run.host_memory())
+        del batch  # or its tokens would stay beside the next one's
+        await run.rollouts.evaluate_if_due()

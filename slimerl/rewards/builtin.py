@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from slimerl.data.labels import label_text
-from slimerl.errors import UsageError
 from slimerl.rewards.choices import choice_reward
 from slimerl.rewards.maths import last_boxed, math_reward
+from slimerl.types.errors import UsageError
+from slimerl.types.labels import label_text
 
 type Reward = float | dict[str, Any]
 

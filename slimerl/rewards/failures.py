@@ -1,17 +1,18 @@
 """Counts the rewards or generate functions that gave nothing, and tells a broken one from an unlucky one."""
 
+import copy
 import logging
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Self
 
-from slimerl.concurrency import exits_as_errors
-from slimerl.errors import EnginesFailed, PluginExited, SlimerlError, UsageError
 from slimerl.rewards.remote import RemoteError
-from slimerl.rewards.worker import Failed, Late
+from slimerl.rewards.worker import RewardTimeout
+from slimerl.system.concurrency import exits_as_errors
+from slimerl.types.errors import CallFailed, EnginesFailed, PluginExited, SlimerlError, UsageError
 
 logger = logging.getLogger("slimerl")
 
@@ -20,13 +21,6 @@ AT_THE_START = 8
 ONCE_IT_HAS_WORKED = 64
 WHILE_OTHERS_RUN = 4096  # failures come back first, so calls still running may yet succeed
 ENOUGH_TO_JUDGE = 64  # samples, for a share of them to mean something
-
-_COUNTS: ContextVar[dict["Failures", Counter[str]]] = ContextVar("failure counts")
-
-
-def count_apart() -> None:
-    """This task, and those that it starts, get counts of their own: rollouts and evaluations overlap."""
-    _COUNTS.set(defaultdict(Counter))
 
 
 class KeepsFailing(SlimerlError):
@@ -48,14 +42,17 @@ class Failures:
     def __init__(self, kind: str, product: str, largest_share: float) -> None:
         self._kind, self._product, self._largest_share = kind, product, largest_share
         self._histories: dict[str, _History] = defaultdict(_History)
-        self._shared: dict[Failures, Counter[str]] = defaultdict(Counter)
-        self._unjudged: Counter[str] = Counter()
-        self._last = ""
+        self._counts, self._unjudged = (
+            Counter[str](),
+            Counter[str](),
+        )  # since they were last taken; and judged
+        self._causes = deque([""], maxlen=1)  # the last one
 
-    @property
-    def _counts(self) -> Counter[str]:
-        """Since they were last taken."""
-        return _COUNTS.get(self._shared)[self]
+    def apart(self) -> Self:
+        """A view with counts of its own, since rollouts and evaluations overlap. The limits stay shared."""
+        view = copy.copy(self)
+        view._counts = Counter()
+        return view
 
     @contextmanager
     def watch(self, name: str, samples: int) -> Iterator[None]:
@@ -67,7 +64,7 @@ class Failures:
                 yield
         except (UsageError, EnginesFailed, KeepsFailing):
             raise
-        except Late:
+        except RewardTimeout:
             self._counts["timeouts"] += samples
             if not history.timed_out:
                 logger.warning("The reward %s ran past --reward-timeout. Such samples are not trained.", name)
@@ -89,32 +86,34 @@ class Failures:
         counts = self._counts.copy()
         self._counts.clear()
         if counts["raised"] and not counts["worked"]:
-            raise KeepsFailing(f"no sample got {self._product}. The last failure was of {self._last}")
-        self._unjudged += counts
+            raise KeepsFailing(f"no sample got {self._product}. The last failure was of {self._causes[0]}")
+        self._unjudged.update(counts)
         failed = self._unjudged["failed"]
         if (total := failed + self._unjudged["worked"] + self._unjudged["timeouts"]) >= ENOUGH_TO_JUDGE:
             self._unjudged.clear()
             if failed > self._largest_share * total:
                 raise KeepsFailing(
                     f"{self._kind} failed for {failed} of {total} samples, above --max-failed-share "
-                    f"{self._largest_share:g}. The last failure was of {self._last}"
+                    f"{self._largest_share:g}. The last failure was of {self._causes[0]}"
                 )
         return counts["timeouts"], counts["failed"] + counts["empty"]
 
     def _fail(self, name: str, samples: int, error: Exception) -> None:
         history = self._histories[name]
-        explained = isinstance(error, Failed | RemoteError | PluginExited)
+        explained = isinstance(error, CallFailed | RemoteError | PluginExited)
         cause = str(error) if explained else "".join(traceback.format_exception(error))
-        self._last = f"{name}:\n{cause.rstrip()}"
+        self._causes.append(f"{name}:\n{cause.rstrip()}")
         self._counts["failed"] += samples
         self._counts["raised"] += not isinstance(error, RemoteError)
         if not history.failed:
             logger.warning(
                 f"{self._kind.capitalize()} failed, so its sample is not trained. "
-                f"Later failures are counted. {self._last}"
+                f"Later failures are counted. {self._causes[0]}"
             )
         history.failed = True
         history.streak += 1
         limit = ONCE_IT_HAS_WORKED if history.worked else AT_THE_START
         if history.streak >= (limit if history.running == 1 else WHILE_OTHERS_RUN):
-            raise KeepsFailing(f"{self._kind} failed {history.streak} times in a row. {self._last}") from None
+            raise KeepsFailing(
+                f"{self._kind} failed {history.streak} times in a row. {self._causes[0]}"
+            ) from None

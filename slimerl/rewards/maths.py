@@ -9,8 +9,8 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
-from slimerl.data.labels import label_text
 from slimerl.rewards import worker
+from slimerl.types.labels import label_text
 
 SYMBOLIC = "slimerl.rewards.symbolic"
 SECONDS = 5.0  # for one comparison outside the reward pool
@@ -76,7 +76,7 @@ def _equivalent(answer: str, expected: str, boxed: bool) -> bool:
     with lock:
         try:
             return helper.call(f"{SYMBOLIC}:equivalent", pickle.dumps((answer, expected, boxed)), SECONDS)[0]
-        except worker.Late:
+        except worker.RewardTimeout:
             logging.getLogger("slimerl").warning("math_reward gave up on %.80r and scored it 0", answer)
             return False
 

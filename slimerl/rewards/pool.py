@@ -21,7 +21,12 @@ class Pool:
         self._closed = False
 
     async def call(
-        self, path: str, arguments: tuple[Any, ...], seconds: float, imports: Sequence[str] = ()
+        self,
+        path: str,
+        arguments: tuple[Any, ...],
+        seconds: float,
+        imports: Sequence[str] = (),
+        **options: Any,
     ) -> tuple[Any, Any]:
         """As Worker.call."""
         pickled, cancelled = pickle.dumps(arguments), threading.Event()
@@ -32,7 +37,7 @@ class Pool:
         def run() -> tuple[Any, Any]:
             worker = self._idle.pop()
             try:
-                return worker.call(path, pickled, seconds, imports, abandoned)
+                return worker.call(path, pickled, seconds, imports, abandoned, **options)
             finally:
                 self._idle.append(worker)
 

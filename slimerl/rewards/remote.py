@@ -5,10 +5,11 @@ import json
 from typing import Any
 
 import aiohttp
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from slimerl.rewards.worker import Late
+from slimerl.rewards.worker import RewardTimeout
 
-BACK_OFF = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds before each retry
+TRIES, FIRST_BACK_OFF = 7, 0.25  # seconds, doubled each time
 IN_FLIGHT = 256
 
 
@@ -16,10 +17,13 @@ class RemoteError(Exception):
     """The server gave no reward."""
 
 
+class _MayPass(RemoteError):
+    """A failure that is tried again."""
+
+
 class RewardServer:
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._slots = asyncio.Semaphore(IN_FLIGHT)
+        self._url, self._slots = url, asyncio.Semaphore(IN_FLIGHT)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(),
@@ -28,30 +32,27 @@ class RewardServer:
 
     async def ask(self, payload: dict[str, Any], seconds: float) -> Any:
         """The JSON reply. `seconds` covers the retries, but not the wait for a slot."""
+        stop, wait = stop_after_attempt(TRIES), wait_exponential(FIRST_BACK_OFF)
+        retrying = AsyncRetrying(retry=retry_if_exception_type(_MayPass), stop=stop, wait=wait, reraise=True)
         try:
             async with self._slots, asyncio.timeout(seconds):
-                return await self._retry(payload)
+                return await retrying(self._post, payload)
         except TimeoutError:
-            raise Late from None
+            raise RewardTimeout from None
 
     async def close(self) -> None:
         await self._session.close()
 
-    async def _retry(self, payload: dict[str, Any]) -> Any:
-        for pause in (0.0, *BACK_OFF):
-            await asyncio.sleep(pause)
-            try:
-                async with self._session.post(self._url, json=payload) as reply:
-                    body = await reply.read()
-            except aiohttp.ClientError as error:
-                cause = f"{type(error).__name__}: {error}"
-                continue
-            cause = f"HTTP {reply.status}: {body!r:.200}"
-            if reply.status < 300:
-                try:
-                    return json.loads(body)
-                except ValueError:
-                    raise RemoteError(f"the reply of --rm-url is not JSON: {body!r:.200}") from None
-            if reply.status < 500:
-                break
-        raise RemoteError(f"--rm-url gave no reward: {cause}")
+    async def _post(self, payload: dict[str, Any]) -> Any:
+        try:
+            async with self._session.post(self._url, json=payload) as reply:
+                body = await reply.read()
+        except aiohttp.ClientError as error:
+            raise _MayPass(f"--rm-url gave no reward: {type(error).__name__}: {error}") from None
+        if reply.status >= 300:
+            kind = _MayPass if reply.status >= 500 else RemoteError
+            raise kind(f"--rm-url gave no reward: HTTP {reply.status}: {body!r:.200}")
+        try:
+            return json.loads(body)
+        except ValueError:
+            raise RemoteError(f"the reply of --rm-url is not JSON: {body!r:.200}") from None

@@ -1,6 +1,7 @@
 """Chooses each sample's reward, and runs it on the event loop, in a worker or on a server."""
 
 import asyncio
+import copy
 import inspect
 import math
 import numbers
@@ -8,20 +9,19 @@ import pickle
 import random
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from slimerl.config.options import RewardOptions
-from slimerl.data.sample import Sample
-from slimerl.errors import UsageError
-from slimerl.plugins import load_function
 from slimerl.rewards.builtin import GRADERS, Reward, check_rm_type, grade
 from slimerl.rewards.failures import Failures
 from slimerl.rewards.maths import SYMBOLIC, last_boxed
 from slimerl.rewards.pool import Pool
 from slimerl.rewards.remote import RemoteError, RewardServer
-from slimerl.rewards.worker import Late
+from slimerl.rewards.worker import RewardTimeout
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,24 @@ class Scorer:
     `end_marks` are the tokens at which the model ends its turn, as text.
     """
 
-    def __init__(self, options: RewardOptions, args: Namespace, end_marks: Sequence[str] = ()) -> None:
-        self._options, self._args, self._end_marks = options, args, end_marks
-        self._pool = Pool(options.reward_workers)
-        self._server: RewardServer | None = None
+    def __init__(
+        self,
+        options: RewardOptions,
+        args: Namespace,
+        load: Callable[[str], Any],
+        end_marks: Sequence[str] = (),
+    ) -> None:
+        self._options, self._args, self._load, self._end_marks = options, args, load, end_marks
+        self._pool, self._server = Pool(options.reward_workers), RewardServer(str(options.rm_url))
         self._failures = Failures("a reward", "a reward", options.max_failed_share)
         if options.rm_type and not options.custom_rm_path:
             check_builtin(options.rm_type, options)
+
+    def apart(self) -> Self:
+        """A view that counts its own failures."""
+        view = copy.copy(self)
+        view._failures = self._failures.apart()
+        return view
 
     async def score(self, samples: list[Sample], as_list: bool = False, key: RewardKey | None = None) -> None:
         """Under --group-rm, `samples` is one group. Then, or `as_list`, a plug-in gets them all at once."""
@@ -90,8 +101,7 @@ class Scorer:
 
     async def close(self) -> None:
         await self._pool.close()
-        if self._server:
-            await self._server.close()
+        await self._server.close()
 
     def _custom_path(self, sample: Sample) -> str | None:
         return sample.custom_rm_path or self._options.custom_rm_path
@@ -114,17 +124,19 @@ class Scorer:
         return [None] * len(group)
 
     async def _custom(self, path: str, subject: Sample | list[Sample]) -> Any:
-        function, seconds = load_function(path), self._options.reward_timeout
+        function, seconds = self._load(path), self._options.reward_timeout
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             try:
                 async with asyncio.timeout(seconds) as deadline:
                     return await function(self._args, subject)
             except TimeoutError:
                 if deadline.expired():
-                    raise Late from None
+                    raise RewardTimeout from None
                 raise
         samples = subject if isinstance(subject, list) else [subject]
-        result, twins = await self._pool.call(path, (_portable(self._args), subject), seconds)
+        result, twins = await self._pool.call(
+            path, (_portable(self._args), subject), seconds, load=self._load
+        )
         for sample, twin in zip(samples, twins, strict=True):
             vars(sample).update(vars(twin) | {"reward": sample.reward})
         return result
@@ -136,7 +148,6 @@ class Scorer:
             return random.Random(f"{self._args.rollout_seed} {sample.index}").randint(0, 1)
         if kind == "remote_rm":
             response = sample.response if kind == name else last_boxed(sample.response) or ""
-            self._server = self._server or RewardServer(str(self._options.rm_url))
             return await self._server.ask(
                 {"prompt": sample.prompt, "response": response, "label": sample.label}, seconds
             )

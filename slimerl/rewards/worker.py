@@ -19,18 +19,16 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from slimerl.types.errors import CallFailed
+
 START_SECONDS = 600.0  # to start, and to import a reward's module
 GRACE_SECONDS = 1.0  # for a call that nobody waits for any more: most end sooner than a new process starts
 
 serving = False  # true inside a worker
 
 
-class Late(Exception):
+class RewardTimeout(Exception):
     """The call was stopped, and its process killed."""
-
-
-class Failed(Exception):
-    """The call raised, or its process died. The message holds the traceback."""
 
 
 class Worker:
@@ -46,18 +44,19 @@ class Worker:
         seconds: float,
         imports: Sequence[str] = (),
         abandoned: Callable[[], bool] = lambda: False,
+        load: Callable[[str], Any] = pkgutil.resolve_name,
     ) -> tuple[Any, Any]:
         """The function's result, and a list of its last argument's items as it left them."""
         if self._process is None or self._process.poll() is not None:
             self._start()
         try:
-            self._channel.send((path, imports, arguments))
+            self._channel.send((load, path, imports, arguments))
             self._receive(START_SECONDS, abandoned)
             return self._receive(seconds, abandoned)
-        except Failed:
+        except CallFailed:
             raise
         except (EOFError, OSError):
-            raise Failed(f"the process that ran {path} died with status {self.kill()}") from None
+            raise CallFailed(f"the process that ran {path} died with status {self.kill()}") from None
         except BaseException:
             self.kill()
             raise
@@ -95,10 +94,10 @@ class Worker:
             waited = time.monotonic() - start
             over = waited >= seconds or (waited >= GRACE_SECONDS and abandoned())
             if over and not self._channel.poll():  # this thread may have waited for the GIL since it looked
-                raise Late
+                raise RewardTimeout
         error, value = self._channel.recv()
         if error:
-            raise Failed(error)
+            raise CallFailed(error)
         return value
 
 
@@ -123,12 +122,12 @@ def serve(channel_fd: int, lifeline_fd: int) -> None:
                 channel.send((traceback.format_exc(), None))
 
 
-def _run(channel: Connection, path: str, imports: Sequence[str], pickled: bytes) -> tuple[Any, Any]:
+def _run(
+    channel: Connection, load: Any, path: str, imports: Sequence[str], pickled: bytes
+) -> tuple[Any, Any]:
     for module in imports:
         importlib.import_module(module)
-    # Our own functions skip the plug-in loader, which imports all the options.
-    loader = "pkgutil:resolve_name" if path.startswith("slimerl.") else "slimerl.plugins:load_function"
-    function = pkgutil.resolve_name(loader)(path)
+    function = load(path)
     arguments = pickle.loads(pickled)
     subjects = list(arguments[-1]) if isinstance(arguments[-1], list) else [arguments[-1]]  # it may sort them
     channel.send((None, None))  # the clock starts here

@@ -1,1 +1,1 @@
-"""Generation: engines, dispatch, sampling, weight updates and evaluation."""
+"""Generates and scores the samples of each rollout and evaluation."""

@@ -1,20 +1,20 @@
-"""Fills one rollout's batch: starts groups, filters them as they finish, and stops the stragglers."""
+"""Generates the groups of a rollout: starts them, filters them as they finish, and stops the stragglers."""
 
 import asyncio
 import contextlib
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
-from slimerl.concurrency import cancel
-from slimerl.config.options import Config
-from slimerl.data.ledger import Ledger, RolloutSource
-from slimerl.data.sample import Group, Sample
-from slimerl.errors import SlimerlError
-from slimerl.plugins import hook, settle
+from slimerl.data.pending import PendingGroups, RolloutSource
+from slimerl.engine.dispatcher import RequestGroup
 from slimerl.rollout import partial
-from slimerl.rollout.attempt import Attempt, Recipe
-from slimerl.rollout.dispatcher import Scope
+from slimerl.rollout.context import CONTEXT, Context
+from slimerl.rollout.episode import generate_trajectory
+from slimerl.rollout.scoring import score
+from slimerl.system.concurrency import cancel, together
+from slimerl.types.errors import SlimerlError
+from slimerl.types.sample import Group, Sample
 
 FILTERED_BATCHES = 50
 MAX_REASONS = 20  # that get a metric of their own
@@ -32,109 +32,144 @@ class Rollout:
         return self.order or [sample for group in self.groups for sample in group]
 
 
+class GroupTask:
+    """Generates and scores one group."""
+
+    def __init__(self, group: Group, context: Context, aborted: asyncio.Event) -> None:
+        assert context.dispatcher
+        self.drawn, self._context, self._dispatcher, self._aborted = (
+            group,
+            context,
+            context.dispatcher,
+            aborted,
+        )
+        self.generated = asyncio.Event()  # only rewards are left to wait for
+        self._starts = partial.trajectories(group)
+        self._results = list(self._starts)
+
+    def progress(self) -> Group:
+        """What can be continued later."""
+        return partial.resumable(self._starts, self._results)
+
+    async def run(self) -> Group:
+        unfinished = sum(not pieces[0].finished for pieces in self._starts)
+        if not unfinished:
+            self.generated.set()
+        async with self._dispatcher.group(self._aborted, unfinished) as requests:
+            await together(self._make(slot, requests) for slot in range(len(self._starts)))
+        samples = [sample for pieces in self._results for sample in pieces]
+        if self._context.config.reward.group_rm and not self._aborted.is_set():
+            await score(self._context, samples)
+        return samples
+
+    async def _make(self, slot: int, requests: RequestGroup) -> None:
+        context, start = replace(self._context, requests=requests), self._starts[slot][0]
+        CONTEXT.set(context)
+        if not start.finished:
+            if not context.aborted:
+                # On a copy, so that a function cancelled half-way leaves the drawn sample whole.
+                pieces = await generate_trajectory(start.copy(), context, slot)
+                # A plug-in may have taken a reply that was cut off for a whole one.
+                doubtful = context.aborted and (start.generate_function_path or context.generate_path)
+                self._results[slot] = [start] if doubtful and any(p.finished for p in pieces) else pieces
+            self._dispatcher.leave(requests)
+            if not requests.size:
+                self.generated.set()
+        if not context.config.reward.group_rm and not context.aborted:
+            await score(context, [piece for piece in self._results[slot] if piece.finished])
+
+
 class Collector:
-    """Every group drawn is returned, filtered or given back. No token is older than `oldest_version`."""
+    """Every group drawn is kept, filtered or given back. Kept ones go to `sink`, or else into the result."""
 
     def __init__(
-        self, config: Config, recipe: Recipe, ledger: Ledger, rollout_id: int, oldest_version: int | None
+        self,
+        context: Context,
+        pending: PendingGroups,
+        rollout_id: int,
+        sink: Callable[[Group], None] | None = None,
     ) -> None:
-        self._options, self._plugins = config.sampling, config.plugins
-        self._size = config.batch.rollout_batch_size or 0
-        self._recipe, self._ledger, self._rollout_id = recipe, ledger, rollout_id
-        self._oldest_version = oldest_version
-        self._scope = Scope()
-        self._running: dict[asyncio.Task[Attempt], Attempt] = {}
-        self._finished = asyncio.Queue[asyncio.Task[Attempt]]()
-        self._kept: list[Group] = []
-        self._scored: list[Group] = []
-        self._dropped: Counter[str] = Counter()
-        self._restarted = 0
+        config, generation = context.config, context.plan.generation
+        assert generation
+        readers = config.reward.custom_rm_path or context.hooks.filter_group or context.teacher
+        context = replace(context, arrays=bool(sink and not readers and not config.sampling.partial_rollout))
+        self._context, self._pending, self._rollout_id = context, pending, rollout_id
+        self._options, self._wanted = config.sampling, config.batch.rollout_batch_size or 0
+        # Unless it is given a bound, the synchronous loop keeps partial rollouts however old they are.
+        bounded = generation.staleness or config.weights.max_weight_staleness is not None
+        self._oldest_version = rollout_id - generation.staleness if bounded else None
+        self._aborted, self._finished = asyncio.Event(), asyncio.Queue[asyncio.Task[Group]]()
+        self._running: dict[asyncio.Task[Group], GroupTask] = {}
+        self._kept, self._scored, self._dropped = list[Group](), list[Group](), Counter[str]()
+        self._keep, self._count, self._restarted = sink or self._kept.append, 0, 0
 
     async def collect(self) -> Rollout:
         try:
-            while len(self._kept) < self._size:
+            while self._count < self._wanted:
                 while self._missing > 0:
                     self._start(self._options.over_sampling_batch_size or self._missing)
                 task = await self._finished.get()
                 del self._running[task]
-                await self._judge(task.result().samples)
+                await self._judge(task.result())
             await self._stop_stragglers()
         finally:
             await cancel(self._running)
-        self._give_back()
-        await self._run_hooks()
+        keep_tokens = self._options.partial_rollout
+        if unused := [each.progress() if keep_tokens else each.drawn for each in self._running.values()]:
+            self._pending.give_back(self._rollout_id, unused)
+        for groups in (self._kept, self._scored):
+            groups.sort(key=lambda group: group[0].group_index or 0)
+        if review := self._context.hooks.review_groups:
+            await review(self._kept, self._scored, RolloutSource(self._pending, self._rollout_id))
         return Rollout(self._kept, self._metrics())
 
     @property
     def _missing(self) -> int:
-        return self._size - len(self._kept) - len(self._running)
+        return self._wanted - self._count - len(self._running)
 
     def _start(self, count: int) -> None:
-        for group in self._ledger.draw(self._rollout_id, count):
+        for group in self._pending.draw(self._rollout_id, count):
             if self._oldest_version is not None and partial.is_older(group, self._oldest_version):
                 group = partial.restarted(group)
                 self._restarted += 1
             elif self._options.mask_offpolicy_in_partial_rollout:
                 partial.mask_earlier_tokens(group)
-            attempt = Attempt(group, self._recipe, self._scope)
-            task = asyncio.create_task(attempt.run())
+            group_task = GroupTask(group, self._context, self._aborted)
+            task = asyncio.create_task(group_task.run())
             task.add_done_callback(self._finished.put_nowait)
-            self._running[task] = attempt
+            self._running[task] = group_task
 
     async def _judge(self, group: Group) -> None:
         for sample in group:
             sample.origin = None
-        if self._plugins.rollout_all_samples_process_path:
+        if self._context.hooks.review_groups:
             self._scored.append(group)
-        if (reason := await self._reason_to_drop(group)) is None:
-            self._kept.append(group)
+        judge = self._context.hooks.filter_group
+        if not judge or (reason := await judge(group, self._missing > 0)) is None:
+            self._keep(group)
+            self._count += 1
             return
-        self._ledger.strike(self._rollout_id, [group])
+        self._pending.strike(self._rollout_id, [group])
         self._dropped[reason] += 1
-        if self._dropped.total() >= (self._options.max_filtered_groups or FILTERED_BATCHES * self._size):
+        if self._dropped.total() >= (self._options.max_filtered_groups or FILTERED_BATCHES * self._wanted):
             reasons = ", ".join(f"{name}: {count}" for name, count in self._dropped.most_common(MAX_REASONS))
             raise SlimerlError(
-                f"the dynamic filter dropped {self._dropped.total()} groups and kept {len(self._kept)} of "
-                f"the {self._size} needed ({reasons}); --max-filtered-groups sets this limit"
+                f"the dynamic filter dropped {self._dropped.total()} groups and kept {self._count} of "
+                f"the {self._wanted} needed ({reasons}); --max-filtered-groups sets this limit"
             )
-
-    async def _reason_to_drop(self, group: Group) -> str | None:
-        if not (keep := hook(self._plugins.dynamic_sampling_filter_path)):
-            return None
-        verdict: Any = await settle(keep(self._recipe.args, group))
-        if getattr(verdict, "keep", verdict):
-            return None
-        if self._missing > 0 and getattr(verdict, "keep_when_insufficient", False):
-            return None
-        return str(getattr(verdict, "reason", None) or "rejected")
 
     async def _stop_stragglers(self) -> None:
         """Their rewards are never waited for."""
-        if self._running:
-            await self._recipe.setting.dispatcher.abort(self._scope)
+        if self._running and self._context.dispatcher:
+            await self._context.dispatcher.abort(self._aborted)
         if self._options.partial_rollout:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RETURN_SECONDS):
-                    for attempt in self._running.values():
-                        await attempt.generated.wait()
+                    for group_task in self._running.values():
+                        await group_task.generated.wait()
         for task in self._running:
             if task.done():
                 task.result()  # a failure counts, though its group is not needed
-
-    def _give_back(self) -> None:
-        keep_tokens = self._options.partial_rollout
-        if groups := [each.progress() if keep_tokens else each.drawn for each in self._running.values()]:
-            self._ledger.give_back(self._rollout_id, groups)
-
-    async def _run_hooks(self) -> None:
-        for groups in (self._kept, self._scored):
-            groups.sort(key=lambda group: group[0].group_index or 0)
-        args = self._recipe.args
-        if mark := hook(self._plugins.rollout_sample_filter_path):
-            await settle(mark(args, self._kept))
-        if process := hook(self._plugins.rollout_all_samples_process_path):
-            source = RolloutSource(self._ledger, self._rollout_id)
-            await settle(process(args, self._scored, source.get_samples))
 
     def _metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {

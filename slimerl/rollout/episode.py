@@ -1,26 +1,16 @@
-"""Builds a trajectory from model turns and tool output, as tokens."""
+"""Generates one trajectory, as tokens: a single model turn, or the turns and tool output of a plug-in."""
 
-from contextvars import ContextVar
-from dataclasses import dataclass
+import copy
+from array import array
+from dataclasses import replace
 from typing import Any
 
-from slimerl.data.sample import Sample, Status
 from slimerl.data.templates import Template, fit
 from slimerl.data.tokenizer import encode_prompt
-from slimerl.errors import SlimerlError
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What the rollout manager lends to the generation of one trajectory."""
-
-    dispatcher: Any
-    max_context: int
-    routes: bool = False
-    prompt: tuple[Any, list[int]] | None = None  # as it was drawn, and its ids
-
-
-SETTING: ContextVar[Setting] = ContextVar("setting")
+from slimerl.rollout.context import CONTEXT, Context
+from slimerl.rollout.partial import as_drawn
+from slimerl.types.errors import CallFailed, SlimerlError
+from slimerl.types.sample import Group, Sample, Status
 
 
 class Episode:
@@ -31,11 +21,11 @@ class Episode:
     """
 
     def __init__(self, sample: Sample, sampling_params: dict[str, Any]) -> None:
-        setting = SETTING.get(None)
-        if setting is None or setting.dispatcher is None:
+        context = CONTEXT.get(None)
+        if context is None or context.dispatcher is None:
             raise SlimerlError("an Episode works only in a generate function, in a run that has engines")
-        self.sample, self._sampling, self._setting = sample, sampling_params, setting
-        self.tokenizer = setting.dispatcher.tokenizer
+        self.sample, self._sampling, self._context = sample, sampling_params, context
+        self._dispatcher, self.tokenizer = context.dispatcher, context.dispatcher.tokenizer
         if not sample.tokens:
             sample.tokens = self._prompt_ids()
         if sample.status is Status.ABORTED:  # a partial rollout goes on
@@ -60,17 +50,20 @@ class Episode:
         limit = room if turn_limit is None else max(min(turn_limit - begun, room), 0)
         sampling = self._sampling | sampling | {"max_new_tokens": limit}
         request = {"input_ids": sample.tokens, "sampling_params": sampling, "return_logprob": True}
-        if self._setting.routes:
+        if self._context.config.algorithm.use_rollout_routing_replay and not self._context.eval_set:
             request["return_routed_experts"] = True
-        reply = await self._setting.dispatcher.generate(request, begun)
+        reply = await self._dispatcher.generate(request, self._context.requests, begun)
 
         if begun:  # the reply's text has those tokens too
             skip = sampling.get("skip_special_tokens", True)
             so_far = self.tokenizer.decode(sample.tokens[-begun:], skip_special_tokens=skip)
             sample.response = sample.response.removesuffix(so_far)
         tokens, meta = reply["output_ids"], reply["meta_info"]
-        log_probs = [entry[0] for entry in meta["output_token_logprobs"]]
-        sample.append_response_tokens(tokens=tokens, log_probs=log_probs, meta_info=meta, text=reply["text"])
+        if self._context.arrays and not sample.response_length:
+            sample.tokens, sample.rollout_log_probs = array("q", sample.tokens), array("d")  # type: ignore[assignment]
+        sample.append_response_tokens(
+            tokens=tokens, log_probs=meta["log_probs"], meta_info=meta, text=reply["text"]
+        )
         sample.open_turn = begun + len(tokens) if sample.status is Status.ABORTED else 0
         if sample.status is Status.TRUNCATED and len(tokens) == limit < room:
             sample.status = Status.COMPLETED  # only this turn's own limit was reached
@@ -89,7 +82,7 @@ class Episode:
 
     def _prompt_ids(self) -> list[int]:
         sample = self.sample
-        drawn, ids = self._setting.prompt or (None, [])
+        drawn, ids = self._context.prompt or (None, [])
         if ids and drawn == sample.prompt:
             return list(ids)
         if isinstance(sample.prompt, str):
@@ -104,21 +97,42 @@ class Episode:
         return encode_prompt(self.tokenizer, template(fitted.messages), templated=True)
 
     def _room(self) -> int:
-        in_context = self._setting.max_context - len(self.sample.tokens)
+        in_context = self._context.max_context - len(self.sample.tokens)
         limit = self._sampling.get("max_new_tokens")
         return in_context if limit is None else min(in_context, limit - self.sample.response_length)
 
 
-def sampling_params(options: Any) -> dict[str, Any]:
-    """SGLang's, from the sampling options or from a plug-in's `args`."""
-    return {
-        "temperature": options.rollout_temperature,
-        "top_p": options.rollout_top_p,
-        "top_k": options.rollout_top_k,
-        "max_new_tokens": options.rollout_max_response_len,
-        "stop": list(options.rollout_stop or ()) or None,
-        "stop_token_ids": list(options.rollout_stop_token_ids or ()) or None,
-        "skip_special_tokens": options.rollout_skip_special_tokens,
-        "no_stop_trim": True,  # the text should show the tokens that are trained
-        "spaces_between_special_tokens": False,
-    }
+async def generate_trajectory(sample: Sample, context: Context, slot: int | None = None) -> Group:
+    """Its pieces. Most trajectories have one. `slot` is its place in its group."""
+    sample.origin, dispatcher, sampling = None, context.dispatcher, context.sampling
+    assert dispatcher
+    if dispatcher.seeded and sampling.get("sampling_seed") is None and slot is not None:
+        sampling = sampling | {"sampling_seed": context.config.data.rollout_seed + slot}
+    if not (path := sample.generate_function_path or context.generate_path):
+        CONTEXT.set(replace(context, arrays=False) if sample.custom_rm_path else context)
+        await Episode(sample, sampling).generate()
+        return [sample]
+    CONTEXT.set(replace(context, arrays=False, prompt=(copy.deepcopy(sample.prompt), sample.prompt_tokens)))
+    version, group = dispatcher.pool.version, sample.group_index
+    trajectory = (slot or 0) if sample.index is None else sample.index
+    # What is left of it if the function raises, which may be half-way through changing it.
+    pieces = [replace(as_drawn(sample), status=Status.FAILED)]
+    with context.failures.watch(path, 1):
+        pieces = await context.hooks.generate(path, sample, sampling, context.evaluation)
+        if any(piece.status is Status.FAILED for piece in pieces):
+            raise CallFailed("it returned a sample whose status is FAILED")
+    for piece in pieces:
+        piece.group_index = group
+        if len(pieces) > 1 and piece.rollout_id is None:
+            piece.rollout_id = trajectory
+        if piece.status is Status.PENDING:
+            piece.status = Status.ABORTED if context.aborted else Status.COMPLETED
+        stamp(piece, version)
+    return pieces
+
+
+def stamp(sample: Sample, version: int) -> None:
+    """Tokens whose version a plug-in did not record count as the oldest that they can be."""
+    known = sample.token_versions[: sample.response_length]
+    oldest = max(version, known[-1]) if known else version
+    sample.token_versions = known + [oldest] * (sample.response_length - len(known))

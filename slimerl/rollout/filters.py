@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from slimerl.data.sample import Group
+from slimerl.types.sample import Group
 
 
 @dataclass(frozen=True)

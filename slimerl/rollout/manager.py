@@ -1,222 +1,162 @@
-"""The rollout manager: makes the groups of each rollout and evaluation, by the source that the Plan names."""
+"""The rollout manager makes the batch of each rollout, from the source that the Plan names, and evaluates."""
 
 import asyncio
-import inspect
-from argparse import Namespace
+import contextlib
+import logging
+import time
 from collections import defaultdict
-from collections.abc import Awaitable
-from contextvars import ContextVar
-from dataclasses import replace
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import AsyncIterator, Callable
 
-from slimerl.compat.rollout_function import evaluation_groups, training_groups
-from slimerl.concurrency import in_thread, together
-from slimerl.config.eval_sets import EvalSet
-from slimerl.config.options import Config
-from slimerl.config.plan import Plan
-from slimerl.data.dumps import load_dump
-from slimerl.data.ledger import Ledger, RolloutSource
+from slimerl.data.dumps import load_dump, save_dump
+from slimerl.data.pending import RolloutSource
 from slimerl.data.prompts import PromptSet
-from slimerl.data.sample import Group, Sample, Status
-from slimerl.errors import SlimerlError
-from slimerl.plugins import load_function, settle
-from slimerl.rewards.failures import Failures, count_apart
-from slimerl.rewards.scorer import RewardKey, Scorer
-from slimerl.rollout.attempt import Attempt, Recipe, stamp
+from slimerl.rollout.batch_builder import BatchBuilder
 from slimerl.rollout.collector import Collector, Rollout
-from slimerl.rollout.dispatcher import Dispatcher, Scope
-from slimerl.rollout.episode import SETTING, Setting, sampling_params
-from slimerl.rollout.teacher import Teacher
+from slimerl.rollout.context import CONTEXT, Context
+from slimerl.rollout.episode import stamp
+from slimerl.rollout.evaluation import evaluate_sets
+from slimerl.system.concurrency import in_thread, together
+from slimerl.tracking.run_logger import RunLogger
+from slimerl.tracking.summaries import Summary, eval_metrics
+from slimerl.types.batch import Metrics, Progress, RolloutBatch
+from slimerl.types.errors import SlimerlError
+from slimerl.types.hooks import EvalResults
+from slimerl.types.sample import Group
 
-# With one of these, a dict reward may have any keys.
-REWARD_READERS = {
-    "custom_reward_post_process_path",
-    "custom_convert_samples_to_train_data_path",
-    "rollout_function_path",
-    "eval_function_path",
-}
-MANAGER: ContextVar["RolloutManager"] = ContextVar("manager")  # for slime's functions, which take only `args`
-
-
-def running_manager() -> "RolloutManager | None":
-    """None in a reward worker or a trainer rank."""
-    return MANAGER.get(None) or RolloutManager.latest
+log = logging.getLogger("slimerl")
 
 
 class RolloutManager:
-    latest: ClassVar["RolloutManager | None"] = None  # a plug-in's own threads lack the context
-
     def __init__(
-        self,
-        config: Config,
-        plan: Plan,
-        args: Namespace,
-        ledger: Ledger,
-        eval_sets: list[tuple[EvalSet, PromptSet]],
-        dispatcher: Dispatcher | None,
+        self, context: Context, prompts: PromptSet | None, progress: Progress, logger: RunLogger
     ) -> None:
-        self.config, self.plan, self.args, self.ledger = config, plan, args, ledger
-        self.eval_sets, self.dispatcher = eval_sets, dispatcher
-        self.loop, self.scorer = asyncio.get_running_loop(), Scorer(config.reward, args, self._end_marks())
-        self._failures = Failures("a generate function", "a response", config.reward.max_failed_share)
-        self._plugins_read_rewards = bool(config.changed() & REWARD_READERS)
-        self.teacher: Teacher | None = None
-        if plan.generation and plan.generation.remote_teacher:
-            self.teacher = Teacher(str(config.reward.rm_url), config.engine)
-        self._one_at_a_time = asyncio.Lock()  # slime never runs two calls of a rollout function at once
-        self.recipe = Recipe(
-            args,
-            Setting(dispatcher, plan.max_context, config.algorithm.use_rollout_routing_replay),
-            sampling_params(config.sampling),
-            config.plugins.custom_generate_function_path,
-            self._score,
-            config.reward.group_rm,
-            self._failures,
+        self.context, self.prompts, self.progress, self.logger = context, prompts, progress, logger
+        self.config, self.plan, self.hooks, self.pending = (
+            context.config,
+            context.plan,
+            context.hooks,
+            context.pending,
         )
-        RolloutManager.latest = self
+        self._dropped = 0
 
-    def _end_marks(self) -> list[str]:
-        if not self.dispatcher:
-            return []
-        ends = self.dispatcher.end_tokens.union(self.config.sampling.rollout_stop_token_ids)
-        marks = (self.dispatcher.tokenizer.decode([token]).strip() for token in ends)
-        return sorted((mark for mark in marks if len(mark) > 1), key=len, reverse=True)  # but not a mere "}"
+    async def generate(self, rollout_id: int) -> RolloutBatch:
+        config, hooks, start = self.config, self.hooks, time.perf_counter()
+        key, dumps = config.reward.reward_key, config.debug.save_debug_rollout_data
+        builder = BatchBuilder(config, self.plan, hooks, rollout_id)
+        summary = Summary(key, rounds=config.tracking.log_multi_turn)
 
-    def _take_failures(self) -> dict[str, float]:
-        _, failed = self._failures.take_counts()
-        return {"rollout/generate_failures": float(failed)} | self.scorer.take_metrics()
+        def take(group: Group) -> None:
+            summary.add(group)
+            builder.add(group)
 
-    async def generate(self, rollout_id: int) -> Rollout:
+        # A group becomes arrays as soon as it is finished, unless something will read the samples of all.
+        whole = dumps or hooks.review_groups or hooks.log_rollout or hooks.final_rewards
+        rollout = await self.sample(rollout_id, None if whole else take)
+        samples, metrics, seconds = rollout.samples, rollout.metrics, time.perf_counter() - start
+        if dumps:
+            save_dump(dumps, rollout_id, samples)
+        # A plug-in's rewards may be anything until its own post-processing has read them.
+        opaque = hooks.final_rewards and not key and any(isinstance(s.reward, dict) for s in samples)
+        if (
+            not (hooks.log_rollout and hooks.log_rollout(rollout_id, samples, metrics, seconds))
+            and not opaque
+        ):
+            for group in rollout.groups:
+                summary.add(group)
+            metrics |= self.logger.rollout(rollout_id, summary)
+        builder.add(samples)
+        metrics |= {"perf/rollout_time": seconds} | self._prompt_metrics()
+        if generation := self.plan.generation:
+            devices = sum(len(engine.slots) or 1 for engine in generation.engines)
+            metrics["perf/tokens_per_gpu_per_sec"] = builder.response_tokens / seconds / devices
+            metrics["rollout/max_staleness"] = builder.staleness
+        return builder.finish(metrics)
+
+    async def sample(self, rollout_id: int, sink: Callable[[Group], None] | None = None) -> Rollout:
+        """The scored groups. Those that the engines finish one by one go to `sink` instead, if given."""
         if self.plan.source == "replay":
-            return await self._replay(rollout_id)
+            path = str(self.config.debug.load_debug_rollout_data).replace("{rollout_id}", str(rollout_id))
+            samples, groups = await in_thread(load_dump, path), defaultdict(list)
+            for sample in samples:
+                groups[sample.group_index].append(sample)
+            return Rollout(list(groups.values()), order=samples)
         if self.plan.source == "supervised":
-            return Rollout(self.ledger.draw(rollout_id, self.config.batch.rollout_batch_size or 0))
-        count_apart()
-        path = self.config.plugins.rollout_function_path
-        work = self._custom(path, rollout_id) if path else self.collect(rollout_id, self.ledger)
-        rollout = await self._in_time(f"rollout {rollout_id}", work)
-        rollout.metrics |= self._take_failures()
+            return Rollout(self.pending.draw(rollout_id, self.config.batch.rollout_batch_size or 0))
+        async with self._in_time(f"rollout {rollout_id}") as context:
+            if self.hooks.rollout:
+                version = context.dispatcher.pool.version if context.dispatcher else rollout_id
+                rollout = Rollout(
+                    *await self.hooks.rollout(rollout_id, RolloutSource(self.pending, rollout_id))
+                )
+                for sample in rollout.samples:
+                    stamp(sample, version)
+                await together(map(context.teacher.score, rollout.samples) if context.teacher else ())
+            else:
+                rollout = await Collector(context, self.pending, rollout_id, sink).collect()
+        rollout.metrics |= context.take_failures()
         return rollout
 
-    async def collect(self, rollout_id: int, ledger: Ledger) -> Rollout:
-        staleness = self.plan.generation.staleness if self.plan.generation else 0
-        # Unless it is given a bound, the synchronous loop keeps partial rollouts however old they are.
-        bounded = staleness or self.config.weights.max_weight_staleness is not None
-        oldest = rollout_id - staleness if bounded else None
-        return await Collector(self.config, self.recipe, ledger, rollout_id, oldest).collect()
+    def mark_trained(self, rollout_id: int) -> None:
+        """From now on a checkpoint counts its prompts as done."""
+        self.pending.settle(rollout_id)
+        self.progress.trained = rollout_id + 1
 
-    async def _replay(self, rollout_id: int) -> Rollout:
-        path = str(self.config.debug.load_debug_rollout_data).replace("{rollout_id}", str(rollout_id))
-        samples, groups = await in_thread(load_dump, path), defaultdict(list)
-        for sample in samples:
-            groups[sample.group_index].append(sample)
-        return Rollout(list(groups.values()), order=samples)
+    async def evaluate_if_due(self) -> None:
+        if self.progress.due(self.config.evaluation.eval_interval):
+            with self.logger.watch("eval"):
+                await self.evaluate()
 
-    @property
-    def evaluates(self) -> bool:
-        plugins = self.config.plugins
-        custom = plugins.eval_function_path or (
-            plugins.rollout_function_path and self.config.evaluation.eval_interval
+    async def evaluate(self) -> None:
+        config, trained, sets = self.config, self.progress.trained, self.context.eval_sets
+        custom = config.plugins.eval_function_path or (
+            self.hooks.evaluate and config.evaluation.eval_interval
         )
-        return bool(self.plan.generation and (self.eval_sets or custom))
+        if not (self.plan.generation and (sets or custom)):
+            return
+        results, metrics = await self.sample_evaluation(trained)
+        if (pattern := config.debug.save_debug_rollout_data) and "{rollout_id}" in pattern:
+            save_dump(
+                pattern,
+                f"eval_{trained}",
+                [s for groups in results.values() for group in groups for s in group],
+            )
+        if self.hooks.log_evaluation and self.hooks.log_evaluation(trained, results, metrics):
+            return
+        keys = {spec.name: spec.reward_key for spec, _ in sets}
+        usual = config.evaluation.eval_reward_key or config.reward.reward_key
+        for name, groups in results.items():
+            metrics |= eval_metrics(name, groups, keys.get(name, usual))
+        metrics |= {f"eval/{spec.name}/prompts_dropped": each.dropped for spec, each in sets if each.dropped}
+        self.logger.evaluation(trained, results, metrics)
 
-    async def evaluate(self, rollout_id: int) -> tuple[dict[str, list[Group]], dict[str, float]]:
-        """Each set's groups, and further metrics."""
-        count_apart()
-        if path := self.config.plugins.eval_function_path or self.config.plugins.rollout_function_path:
-            output = await self._in_time("the evaluation", self._call(path, rollout_id, evaluation=True))
-            results, metrics = evaluation_groups(output, self.config.evaluation.n_samples_per_eval_prompt)
-        else:
-            results, metrics = await self._in_time("the evaluation", self.evaluate_sets()), {}
-        failures = self._take_failures()
+    async def sample_evaluation(self, trained: int) -> tuple[EvalResults, Metrics]:
+        async with self._in_time("the evaluation") as context:
+            if self.hooks.evaluate:
+                results, metrics = await self.hooks.evaluate(trained, RolloutSource(self.pending, trained))
+            else:
+                results, metrics = await evaluate_sets(context), {}
+        failures = context.take_failures()
         return results, metrics | {name.replace("rollout/", "eval/"): n for name, n in failures.items() if n}
 
-    async def evaluate_sets(self) -> dict[str, list[Group]]:
-        results = await together(self._evaluate(*each) for each in self.eval_sets)
-        return {spec.name: groups for (spec, _), groups in zip(self.eval_sets, results, strict=True)}
-
-    async def _evaluate(self, spec: EvalSet, prompts: PromptSet) -> list[Group]:
-        recipe = replace(
-            self.recipe,
-            setting=Setting(self.dispatcher, spec.max_context_len or self.plan.max_context),
-            sampling=self.recipe.sampling | spec.sampling,
-            generate_path=spec.custom_generate_function_path or self.recipe.generate_path,
-            score=partial(self._reward, key=spec.reward_key),
-            evaluation=True,
-        )
-        attempts, scope = [], Scope()
-        for row in range(len(prompts)):
-            if prompt := prompts.sample(row):
-                prompt.group_index, prompt.custom_rm_path = row, spec.custom_rm_path
-                if spec.rm_type:
-                    prompt.metadata["rm_type"] = spec.rm_type
-                prompt.metadata |= spec.metadata_overrides
-                indices = range(row * spec.n_samples, (row + 1) * spec.n_samples)
-                attempts.append(Attempt([replace(prompt.copy(), index=i) for i in indices], recipe, scope))
-        return [attempt.samples for attempt in await together(attempt.run() for attempt in attempts)]
-
-    async def _score(self, samples: list[Sample]) -> None:
-        if self.config.algorithm.pure_distillation:
-            for sample in samples:
-                sample.reward = 0.0
-            work = []
-        else:
-            work = [self._reward(samples, self.config.reward.reward_key)]
-        if self.teacher:
-            await together([*work, *map(self.teacher.score, samples)])
-        elif work:
-            await work[0]
-
-    async def _reward(self, samples: list[Sample], key: str | None) -> None:
-        """Of one group under --group-rm, or else of one trajectory's pieces."""
-        options, samples = self.config.reward, [s for s in samples if s.status is not Status.FAILED]
-        if self.config.algorithm.use_opd and not (options.rm_type or options.custom_rm_path):
-            for sample in samples:  # distillation needs no reward
-                if sample.reward is None and not sample.custom_rm_path and "rm_type" not in sample.metadata:
-                    sample.reward = 0.0
-        wanted = None if self._plugins_read_rewards else RewardKey(key)
-        fanned_out = len(samples) > 1 and not options.group_rm
-        if fanned_out and _takes_lists(samples[0].custom_rm_path or options.custom_rm_path):
-            await self.scorer.score([sample for sample in samples if sample.reward is None], True, wanted)
-        else:
-            await self.scorer.score(samples, key=wanted)
-
-    async def _custom(self, path: str, rollout_id: int) -> Rollout:
-        version = self.dispatcher.fleet.version if self.dispatcher else rollout_id
-        rollout = Rollout(*training_groups(await self._call(path, rollout_id, evaluation=False), path))
-        for sample in rollout.samples:
-            stamp(sample, version)
-        if self.teacher:
-            await together(map(self.teacher.score, rollout.samples))
-        return rollout
-
-    async def _call(self, path: str, rollout_id: int, evaluation: bool) -> Any:
-        SETTING.set(self.recipe.setting)
-        function, source = load_function(path), RolloutSource(self.ledger, rollout_id)
-        async with self._one_at_a_time:
-            result = await in_thread(function, self.args, rollout_id, source, evaluation=evaluation)
-            return await settle(result)
-
-    async def _in_time[T](self, what: str, work: Awaitable[T]) -> T:
-        MANAGER.set(self)
+    @contextlib.asynccontextmanager
+    async def _in_time(self, what: str) -> AsyncIterator[Context]:
+        CONTEXT.set(context := self.context.counting_apart())
         seconds = self.config.faults.rollout_timeout
         try:
             async with asyncio.timeout(seconds) as deadline:
-                return await work
+                yield context
         except TimeoutError:
             if not deadline.expired():
                 raise
             raise SlimerlError(f"{what} did not finish within --rollout-timeout {seconds:g} s") from None
 
-    async def close(self) -> None:
-        if RolloutManager.latest is self:
-            RolloutManager.latest = None
-        await self.scorer.close()
-        if self.teacher:
-            await self.teacher.client.close()
-
-
-def _takes_lists(path: str | None) -> bool:
-    """slime hands a reward all pieces of a trajectory at once. One that asks for a `sample` gets each."""
-    return bool(path and list(inspect.signature(load_function(path)).parameters)[1:2] != ["sample"])
+    def _prompt_metrics(self) -> Metrics:
+        if not (prompts := self.prompts):
+            return {}
+        if prompts.dropped > 2 * self._dropped:
+            self._dropped = prompts.dropped
+            log.warning(
+                f"{self._dropped} prompts so far were dropped: longer than {prompts.max_prompt_len} tokens"
+            )
+        counts = {"untrained_thoughts": prompts.untrained_thoughts, "prompts_dropped": prompts.dropped}
+        return {f"rollout/{name}": count for name, count in counts.items() if count}

@@ -1,6 +1,6 @@
 """What becomes of a group that is cut off in one rollout and goes on in a later one."""
 
-from slimerl.data.sample import Group, Sample
+from slimerl.types.sample import Group, Sample
 
 # What a sample has before it is generated.
 DRAWN_WITH = (

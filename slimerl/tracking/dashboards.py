@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.config.options import TrackingOptions
-from slimerl.errors import SlimerlError
+from slimerl.types.errors import SlimerlError
 
 
 class Wandb:

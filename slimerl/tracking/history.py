@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slimerl.errors import UsageError
 from slimerl.tracking.tracker import AXES
+from slimerl.types.errors import UsageError
 
 type Series = dict[int, float]  # by step, ascending; NaN where the value was not finite
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import jinja2
 
-from slimerl.credentials import masked_options
-from slimerl.errors import UsageError
 from slimerl.tracking import charts
 from slimerl.tracking.console import printable
 from slimerl.tracking.history import History, Series, read_history
+from slimerl.types.credentials import masked_options
+from slimerl.types.errors import UsageError
 
 CURVES = {
     "rollout/response_len/mean": "Response length",

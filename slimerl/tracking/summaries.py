@@ -1,52 +1,90 @@
 """Metrics of a batch of scored groups, under slime's names. A mean of nothing is left out."""
 
+import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from statistics import fmean, median
 
 from slimerl.config.options import TrackingOptions
-from slimerl.data.sample import Group, Sample, Status
+from slimerl.types.batch import Metrics
+from slimerl.types.sample import Group, Sample, Status
+
+KEPT_GROUPS = 2
+STATS: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "median": median, "max": max, "min": min}
+MULTI_TURN = {
+    "raw_response_length/response_length": "response",
+    "wo_obs_response_length/response_length": "trained",
+    "multi_turn_metric/round_number": "rounds",
+}
 
 
-def rollout_metrics(
-    groups: list[Group], reward_key: str | None, options: TrackingOptions
-) -> dict[str, float]:
-    samples = [sample for group in groups for sample in group]
-    if not samples:
+class Summary:
+    """What the metrics need of a batch's groups, taken from each as it finishes. Its tokens can then go."""
+
+    def __init__(self, reward_key: str | None, groups: Iterable[Group] = (), rounds: bool = False) -> None:
+        self.reward_key, self._rounds = reward_key, rounds
+        self.rewards: list[list[float]] = []  # by group and trajectory
+        self.columns: dict[str, list[float]] = defaultdict(list)  # by sample
+        self.examples: list[Group] = []  # those whose rewards differ most
+        for group in groups:
+            self.add(group)
+
+    def add(self, group: Group) -> None:
+        self.rewards.append(trajectory_rewards(group, self.reward_key))
+        candidates = sorted(filter(None, [*self.examples, group]), key=lambda each: each[0].group_index or 0)
+        self.examples = heapq.nlargest(KEPT_GROUPS, candidates, key=self._spread)
+        for sample in group:
+            row = {
+                "response": sample.response_length,
+                "trained": sample.effective_response_length,
+                "total": len(sample.tokens),
+                "cached": sample.prefix_cache_info.cached_tokens,
+                "prompted": sample.prefix_cache_info.total_prompt_tokens,
+                "failed": sample.status is Status.FAILED,
+                "truncated": sample.status is Status.TRUNCATED,
+                "invalid": sample.score(self.reward_key) is None,
+                "rounds": _rounds(sample) if self._rounds else 0,
+            }
+            for name, value in row.items():
+                self.columns[name].append(value)
+
+    def _spread(self, group: Group) -> float:
+        rewards = trajectory_rewards(group, self.reward_key) or [0.0]
+        return max(rewards) - min(rewards)
+
+
+def rollout_metrics(summary: Summary, options: TrackingOptions) -> Metrics:
+    if not (columns := summary.columns):
         return {}
-    rewards = [trajectory_rewards(group, reward_key) for group in groups]
-    cached = sum(sample.prefix_cache_info.cached_tokens for sample in samples)
-    prompted = sum(sample.prefix_cache_info.total_prompt_tokens for sample in samples)
-    metrics = _mean_reward("rollout/raw_reward", rewards) | _sample_metrics("rollout", samples, reward_key)
-    metrics |= {
-        "rollout/failed_samples": sum(sample.status is Status.FAILED for sample in samples),
-        "rollout/truncated": _truncated_ratio(samples),
-        "rollout/truncated_ratio": _truncated_ratio(samples),
-        "rollout/response_lengths": fmean(sample.response_length for sample in samples),
-        "rollout/total_lengths": fmean(len(sample.tokens) for sample in samples),
-        "rollout/prefix_cache_hit_rate": cached / prompted if prompted else 0.0,
-        "rollout/avg_cached_tokens_per_sample": cached / len(samples),
+    metrics = _sample_metrics("rollout", "rollout/raw_reward", summary) | {
+        "rollout/failed_samples": sum(columns["failed"]),
+        "rollout/truncated": fmean(columns["truncated"]),
+        "rollout/truncated_ratio": fmean(columns["truncated"]),
+        "rollout/response_lengths": fmean(columns["response"]),
+        "rollout/total_lengths": fmean(columns["total"]),
+        "rollout/prefix_cache_hit_rate": sum(columns["cached"]) / (sum(columns["prompted"]) or math.inf),
+        "rollout/avg_cached_tokens_per_sample": fmean(columns["cached"]),
     }
-    tied = [group[0] for group in rewards if len(group) > 1 and min(group) == max(group)]
+    tied = [group[0] for group in summary.rewards if len(group) > 1 and min(group) == max(group)]
     metrics.update(Counter(f"rollout/zero_std/count_{_reward_name(reward)}" for reward in tied))
     if options.log_passrate:
-        metrics |= _pass_rates("passrate/", rewards)
-    if options.log_multi_turn:
-        metrics |= _multi_turn(samples)
+        metrics |= _pass_rates("passrate/", summary.rewards)
+    for name, column in MULTI_TURN.items() if options.log_multi_turn else ():
+        metrics |= {
+            f"multi_turn/{name}_{stat}": STATS[stat](columns[column]) for stat in ("mean", "max", "min")
+        }
     return metrics
 
 
-def eval_metrics(name: str, groups: list[Group], reward_key: str | None) -> dict[str, float]:
-    samples = [sample for group in groups for sample in group]
-    if not samples:
+def eval_metrics(name: str, groups: list[Group], reward_key: str | None) -> Metrics:
+    if not (summary := Summary(reward_key, groups)).columns:
         return {}
-    rewards = [trajectory_rewards(group, reward_key) for group in groups]
-    metrics = _mean_reward(f"eval/{name}", rewards) | _sample_metrics(f"eval/{name}", samples, reward_key)
-    metrics[f"eval/{name}-truncated_ratio"] = _truncated_ratio(samples)
-    if any(len(group) > 1 for group in rewards):
-        metrics |= _pass_rates(f"eval/{name}-", rewards)
+    metrics = _sample_metrics(f"eval/{name}", f"eval/{name}", summary)
+    metrics[f"eval/{name}-truncated_ratio"] = fmean(summary.columns["truncated"])
+    if any(len(group) > 1 for group in summary.rewards):
+        metrics |= _pass_rates(f"eval/{name}-", summary.rewards)
     return metrics
 
 
@@ -59,23 +97,12 @@ def trajectory_rewards(group: Group, reward_key: str | None) -> list[float]:
     return [scores[0] if min(scores) == max(scores) else fmean(scores) for scores in pieces.values()]
 
 
-def _mean_reward(name: str, rewards: list[list[float]]) -> dict[str, float]:
-    return {name: fmean(itertools.chain(*rewards))} if any(rewards) else {}
-
-
-def _sample_metrics(prefix: str, samples: list[Sample], reward_key: str | None) -> dict[str, float]:
-    lengths = [sample.effective_response_length for sample in samples]
-    return {
-        f"{prefix}/response_len/mean": fmean(lengths),
-        f"{prefix}/response_len/median": median(lengths),
-        f"{prefix}/response_len/max": max(lengths),
-        f"{prefix}/response_len/min": min(lengths),
-        f"{prefix}/invalid_rewards": sum(sample.score(reward_key) is None for sample in samples),
+def _sample_metrics(prefix: str, reward_name: str, summary: Summary) -> Metrics:
+    metrics = {reward_name: fmean(itertools.chain(*summary.rewards))} if any(summary.rewards) else {}
+    metrics |= {
+        f"{prefix}/response_len/{name}": stat(summary.columns["trained"]) for name, stat in STATS.items()
     }
-
-
-def _truncated_ratio(samples: list[Sample]) -> float:
-    return fmean(sample.status is Status.TRUNCATED for sample in samples)
+    return metrics | {f"{prefix}/invalid_rewards": sum(summary.columns["invalid"])}
 
 
 def _reward_name(reward: float) -> str:
@@ -94,19 +121,6 @@ def _pass_rates(prefix: str, rewards: list[list[float]]) -> dict[str, float]:
         chances = [1 - math.comb(n - passes, k) / math.comb(n, k) for n, passes in usable]
         rates[f"{prefix}pass@{k}"] = fmean(chances, list(usable.values()))
     return rates
-
-
-def _multi_turn(samples: list[Sample]) -> dict[str, float]:
-    series: dict[str, Sequence[float]] = {
-        "raw_response_length/response_length": [sample.response_length for sample in samples],
-        "wo_obs_response_length/response_length": [sample.effective_response_length for sample in samples],
-        "multi_turn_metric/round_number": [_rounds(sample) for sample in samples],
-    }
-    return {
-        f"multi_turn/{name}_{stat}": value
-        for name, values in series.items()
-        for stat, value in (("mean", fmean(values)), ("max", max(values)), ("min", min(values)))
-    }
 
 
 def _rounds(sample: Sample) -> int:

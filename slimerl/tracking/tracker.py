@@ -1,7 +1,6 @@
 """Writes a run's folder: its options, metrics, events and a few samples."""
 
 import contextlib
-import heapq
 import json
 import math
 import os
@@ -10,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.config.options import TrackingOptions
-from slimerl.credentials import masked, masked_options
-from slimerl.data.sample import Group
-from slimerl.errors import writing
 from slimerl.tracking.dashboards import TensorBoard, Wandb
-from slimerl.tracking.summaries import trajectory_rewards
+from slimerl.tracking.summaries import Summary
 from slimerl.tracking.transcripts import transcribe
+from slimerl.types.credentials import masked, masked_options
+from slimerl.types.errors import writing
+from slimerl.types.sample import Group
 
 AXES = ("train/step", "eval/step", "rollout/step")
 
 KEPT_ROLLOUTS = 8  # and the latest
-KEPT_GROUPS = 2
 KEPT_SAMPLES = 8
 KEPT_CHARACTERS = 6000
 
@@ -31,7 +29,7 @@ class Tracker:
     def __init__(
         self, options: TrackingOptions, run_dir: Path, run_id: str, settings: dict[str, Any]
     ) -> None:
-        self._run_dir, settings = run_dir, masked_options(settings)
+        self.run_dir, settings = run_dir, masked_options(settings)
         self._replace(run_dir / "options.json", json.dumps(settings, indent=2, default=str) + "\n")
         self._dashboards: list[Wandb | TensorBoard] = []
         with writing(run_dir):
@@ -49,7 +47,7 @@ class Tracker:
         values = {name: _plain(value) for name, value in metrics.items() if name != axis}
         self._append("metrics.jsonl", {axis: step} | values)
         finite = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        with writing(self._run_dir):
+        with writing(self.run_dir):
             for dashboard in self._dashboards:
                 dashboard.log(finite, axis, step)
 
@@ -59,20 +57,13 @@ class Tracker:
             "events.jsonl", {"time": now, "kind": kind, "rollout_id": rollout_id, "message": masked(message)}
         )
 
-    def keep_samples(
-        self, rollout_id: int, groups: list[Group], tokenizer: Any, reward_key: str | None
-    ) -> None:
-        """Keep the groups whose rewards differ most. Earlier rollouts thin out to a few, evenly spaced."""
-
-        def spread(group: Group) -> float:
-            rewards = trajectory_rewards(group, reward_key) or [0.0]
-            return max(rewards) - min(rewards)
-
-        chosen = heapq.nlargest(KEPT_GROUPS, filter(None, groups), key=spread)
+    def keep_samples(self, rollout_id: int, summary: Summary, tokenizer: Any) -> None:
+        """Keeps its examples. Earlier rollouts thin out to a few, evenly spaced."""
+        key = summary.reward_key
         kept = [
-            transcribe(_extremes(each, reward_key), tokenizer, reward_key, KEPT_CHARACTERS) for each in chosen
+            transcribe(_extremes(each, key), tokenizer, key, KEPT_CHARACTERS) for each in summary.examples
         ]
-        folder = self._run_dir / "samples"
+        folder = self.run_dir / "samples"
         self._replace(folder / f"{rollout_id}.json", json.dumps({"rollout_id": rollout_id, "groups": kept}))
         stride = 2 ** (rollout_id // KEPT_ROLLOUTS).bit_length()
         wanted = {f"{each}.json" for each in (*range(0, rollout_id, stride), rollout_id)}
@@ -94,7 +85,7 @@ class Tracker:
             draft.replace(path)
 
     def _append(self, name: str, record: dict[str, Any]) -> None:
-        with writing(path := self._run_dir / name), path.open("a") as file:
+        with writing(path := self.run_dir / name), path.open("a") as file:
             file.write(json.dumps(record, allow_nan=False, default=str) + "\n")
 
 

@@ -4,7 +4,7 @@ import itertools
 import json
 from typing import Any, Literal, TypedDict
 
-from slimerl.data.sample import Group, Sample
+from slimerl.types.sample import Group, Sample
 
 type Kind = Literal["prompt", "trained", "masked", "omitted"]
 type Span = tuple[Kind, str]
@@ -55,7 +55,7 @@ def transcribe(group: Group, tokenizer: Any, reward_key: str | None, characters:
 
 def _prompt(sample: Sample, tokenizer: Any) -> str:
     if tokenizer is not None and len(sample.tokens):
-        return tokenizer.decode(sample.tokens[: len(sample.tokens) - sample.response_length])
+        return tokenizer.decode(list(sample.prompt_tokens))
     if isinstance(sample.prompt, str):
         return sample.prompt
     return json.dumps(sample.prompt, ensure_ascii=False, default=str)
@@ -70,7 +70,7 @@ def _response(sample: Sample, tokenizer: Any) -> list[Span]:
     start = len(sample.tokens) - sample.response_length
     for has_loss, run in itertools.groupby(mask, lambda bit: bool(bit) and not sample.remove_sample):
         end = start + len(list(run))
-        spans.append(("trained" if has_loss else "masked", tokenizer.decode(sample.tokens[start:end])))
+        spans.append(("trained" if has_loss else "masked", tokenizer.decode(list(sample.tokens[start:end]))))
         start = end
     return spans
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,14 +8,15 @@ import torch
 from slimerl.algorithms.advantages import ESTIMATORS, overlong_penalty
 from slimerl.algorithms.credit import assign_advantages
 from slimerl.algorithms.losses import LossInputs, policy_loss
-from slimerl.batching.sequence import Sequence
 from slimerl.batching.steps import divide
-from slimerl.config.flags import parse
+from slimerl.compat.flags import parse
+from slimerl.compat.hooks import make_hooks
 from slimerl.config.options.training import AlgorithmOptions
-from slimerl.data.sample import Sample, Status
-from slimerl.errors import SlimerlError
-from slimerl.loops.gap import GAP, check_gap, gap_metric
-from slimerl.loops.rewarded import rewarded
+from slimerl.rollout.batch_builder import rewarded
+from slimerl.trainer.gap import GAP, check_gap, gap_metric
+from slimerl.types.batch import RolloutBatch, Sequence
+from slimerl.types.errors import SlimerlError
+from slimerl.types.sample import Sample, Status
 
 BY_GROUP = [name for name, estimator in ESTIMATORS.items() if estimator.baseline]
 
@@ -31,6 +33,11 @@ def sequences(groups, trajectories=None, lengths=None):
 def advantages(batch, rewards, **options):
     assign_advantages(batch, np.array(rewards, float), AlgorithmOptions(**options))
     return [float(sequence.columns["advantages"][0]) for sequence in batch]
+
+
+def trained(samples, flags, context=512):
+    config = parse(f"--hf-checkpoint m {flags}".split())
+    return rewarded(samples, config, make_hooks(config, None, {}), context)
 
 
 def test_each_group_has_its_own_baseline_wherever_its_samples_lie():
@@ -67,8 +74,8 @@ def test_samples_with_no_loss_token_get_no_nan(estimator):
 
 def test_failed_rewards_leave_the_rollout():
     samples = [Sample(index=i, reward=reward) for i, reward in enumerate([1, None, 0, math.nan])]
-    kept = rewarded(samples, parse(["--hf-checkpoint", "m"]), None, 512)
-    assert [sample.index for sample in kept.samples] == [0, 2] and kept.raw.tolist() == [1, 0]
+    kept, raw, _ = trained(samples, "")
+    assert [sample.index for sample in kept] == [0, 2] and raw == [1, 0]
 
 
 def test_the_overlong_penalty_rises_over_its_buffer():
@@ -96,26 +103,23 @@ def test_the_gap_is_judged_by_engine_on_tokens_of_the_current_weights():
         sequence.columns |= {"log_probs": np.zeros(2), "rollout_log_probs": np.array(engine)}
     divide(batch, 1, AlgorithmOptions())
     assert gap_metric(batch) == {GAP: pytest.approx(1.001 / 4)}
-    samples = [Sample(response_length=2, token_versions=[2, 3], engine=name) for name in ("good", "bad")]
-    check_gap(batch, samples, version=3, limit=0.005)
+    rollout = RolloutBatch(batch, versions=[np.array([2, 3])] * 2, engines=["good", "bad"], rollout_id=3)
+    assert check_gap(rollout, limit=0.005) == 2
     with pytest.raises(SlimerlError, match="bad and the trainer disagree"):
-        check_gap(batch, samples, version=2, limit=0.6)
+        check_gap(replace(rollout, rollout_id=2), limit=0.6)
 
 
 def test_a_failed_sample_is_not_trained_whatever_its_reward_or_loss():
     samples = [Sample(index=0, reward=1.0, status=Status.FAILED), Sample(index=1, reward=0.0)]
-    for flags in ([], ["--loss-type", "sft_loss"]):
-        kept = rewarded(samples, parse(["--hf-checkpoint", "m", *flags]), None, 512)
-        assert [sample.index for sample in kept.samples] == [1]
+    for flags in ("", "--loss-type sft_loss"):
+        assert [sample.index for sample in trained(samples, flags)[0]] == [1]
 
 
 @pytest.mark.parametrize(("context", "penalties"), [(512, [0, 0, 0]), (40, [0, 0.5, 1]), (20, [1, 1, 1])])
 def test_the_overlong_penalty_is_measured_from_the_room_that_a_sample_has(context, penalties):
-    config = parse(
-        ["--hf-checkpoint", "m", "--rollout-max-response-len", "64", "--overlong-buffer-len", "16"]
-    )
+    flags = "--rollout-max-response-len 64 --overlong-buffer-len 16"
     samples = [Sample(tokens=[0] * (10 + n), response_length=n, reward=0.0) for n in (14, 22, 30)]
-    assert (-rewarded(samples, config, None, context).raw).tolist() == penalties
+    assert [-reward for reward in trained(samples, flags, context)[1]] == penalties
 
 
 @pytest.mark.parametrize(

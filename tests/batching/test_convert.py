@@ -1,8 +1,8 @@
 import pytest
 
 from slimerl.batching.convert import to_sequences
-from slimerl.data.sample import Sample
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Sample
 from slimerl_megatron.models import describe
 from tests import tiny
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimerl.batching.sequence import Sequence
 from slimerl.batching.split import split_step
 from slimerl.batching.tree import build_tree
-from slimerl.config.plan import Packing
+from slimerl.plan.plan import Packing
+from slimerl.types.batch import Sequence
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 TOKENS = st.sampled_from([1, 2, 256])  # few, so that prefixes meet; 256 sorts first as bytes

@@ -8,21 +8,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from slimerl.cluster.host import Site
-from slimerl.cluster.network import LOOPBACK, hold_port, interface_variables
+from slimerl.cluster.host import NodeInfo
 from slimerl.cluster.placement import Placement
-from slimerl.cluster.preflight import PACKAGES, Findings, judge, missing_tools
+from slimerl.cluster.preflight import PACKAGES, DeviceReport, judge, missing_tools
 from slimerl.cluster.variables import NodeEnvironment, node_environment, process_variables
-from slimerl.config.hardware import GIB
-from slimerl.config.plan import Environment, Reservation, Slot
+from slimerl.plan.hardware import GIB
+from slimerl.plan.plan import Environment, Reservation, Slot
+from slimerl.system.network import LOOPBACK, hold_port, interface_variables
 
-HEALTHY = Findings(dict.fromkeys(PACKAGES, "1"), "H100", (9, 0), GIB)
+HEALTHY = DeviceReport(dict.fromkeys(PACKAGES, "1"), "H100", (9, 0), GIB)
 
 
 def variables_of(environment, *nodes):
     """For a process on the first of these nodes, each given by its environment."""
-    sites = [Site(LOOPBACK, ["4", "6"], {}, NodeEnvironment(node, "saver.so", "/cu13/lib")) for node in nodes]
-    return Placement(Reservation("cuda", (2,)), None, [], sites).variables([Slot(0, 1)], environment, "name")
+    nodes = [
+        NodeInfo(LOOPBACK, ["4", "6"], {}, NodeEnvironment(node, "saver.so", "/cu13/lib")) for node in nodes
+    ]
+    return Placement(Reservation("cuda", (2,)), None, [], nodes).variables([Slot(0, 1)], environment, "name")
 
 
 @pytest.mark.parametrize(

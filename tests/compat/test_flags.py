@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from slimerl.compat.flags import SLIME_FLAGS, TOPICS, translate
+from slimerl.compat.flags import SLIME_FLAGS, TOPICS, parse, translate
 from slimerl.compat.rules import Ours
-from slimerl.config.flags import OPTIONS, parse
+from slimerl.config.flags import OPTIONS
 from slimerl.config.model_args import MODEL_FLAGS, check_model_args
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 from slimerl_megatron.models import describe
 
 INTERFACE = Path(__file__).parents[3] / "shared" / "slime-interface.md"

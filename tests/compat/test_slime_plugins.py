@@ -11,16 +11,13 @@ from argparse import Namespace
 import pytest
 
 from slimerl import Sample
+from slimerl.compat.plugins import load_function
 from slimerl.data.dumps import load_dump, save_dump
-from slimerl.data.ledger import Ledger
-from slimerl.errors import SlimerlError, UsageError
-from slimerl.plugins import load_function
+from slimerl.data.pending import PendingGroups
 from slimerl.tracking.transcripts import transcribe
-from tests.rollout.conftest import folder, stack  # noqa: F401 (fixtures)
-from tests.rollout.stack import PLUGIN, in_a_loop, labels, row_of, says, until
+from slimerl.types.errors import SlimerlError, UsageError
 from tests.scripted_engine import ScriptedEngine, decode, log_prob
-
-# ruff: noqa: F811 (a test's argument names a fixture)
+from tests.stack import PLUGIN, in_a_loop, labels, row_of, says, until
 
 NAMES = """
 utils.types.Sample utils.http_utils.post utils.misc.load_function utils.misc.SingletonMeta
@@ -103,7 +100,7 @@ async def test_a_generate_function_and_a_reward_in_a_worker_run_unchanged(stack,
     async with stack(f"{flags} --rollout-max-response-len 9 --n-samples-per-prompt 4", engines=2) as run:
         for engine in run.engines:
             engine.next_token = says(r"\boxed{1}")
-        samples = (await run.manager.generate(0)).samples
+        samples = (await run.manager.sample(0)).samples
     assert [sample.reward for sample in samples] == [0] * 4 + [1] * 4
     assert [len(set(map(row_of, engine.requests))) for engine in run.engines] == [1, 1]
     assert [len(engine.requests) - len(engine.generations) for engine in run.engines] == [1, 1]
@@ -127,7 +124,7 @@ async def test_post_is_aborted_with_its_group(stack, plugin):
     flags = f"--custom-generate-function-path {plugin}:generate --custom-rm-path {PLUGIN}.reward"
     async with stack(f"{flags} --over-sampling-batch-size 3 --partial-rollout", reward=reward) as run:
         run.engine.hold = lambda job: row_of(job.request) == 2 and len(job.tokens) == 5
-        await run.manager.generate(0)
+        await run.manager.sample(0)
         assert [(s.response_length, s.metadata["saw_the_abort"]) for s in run.buffer[0]] == [(5, True)] * 2
 
 
@@ -141,9 +138,9 @@ async def test_a_rollout_function_may_wrap_the_built_in_one(stack, folder):
     nonzero = "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
     flags = f"--dynamic-sampling-filter-path {nonzero} --eval-prompt-data few {folder}/prompts.jsonl@[:3]"
     async with stack(f"{ROLLOUT} {flags}", rollout=rollout) as run:
-        made = await run.manager.generate(0)
-        results, metrics = await run.manager.evaluate(0)
-        assert len(run.manager.ledger.state(0)["pending"]) == 2
+        made = await run.manager.sample(0)
+        results, metrics = await run.manager.sample_evaluation(0)
+        assert len(run.manager.pending.state(0)["pending"]) == 2
     assert [{sample.reward for sample in group} for group in made.groups] == [{0, 1}] * 2
     assert (made.metrics["mine"], metrics, labels(results["few"])) == (1, {"mine": 1}, [0, 1, 2])
 
@@ -171,7 +168,7 @@ async def test_the_steps_work_on_any_loop_and_thread(stack, way):
         return slime("rollout.base_types.RolloutFnTrainOutput")(samples=groups)
 
     async with stack(ROLLOUT, rollout=rollout) as run:
-        samples = (await run.manager.generate(0)).samples
+        samples = (await run.manager.sample(0)).samples
     assert [(sample.response_length, sample.reward in (0, 1)) for sample in samples] == [(4, True)] * 4
 
 
@@ -184,7 +181,7 @@ async def test_a_reward_may_fall_back_on_a_built_in_one(stack):
 
     async with stack(f"--custom-rm-path {PLUGIN}.reward --rollout-max-response-len 1", reward=reward) as run:
         run.engine.next_token = says("1")
-        samples = (await run.manager.generate(0)).samples
+        samples = (await run.manager.sample(0)).samples
     assert [sample.reward for sample in samples] == [0, 0, 1, 1]
     outside = Namespace(custom_rm_path=None, rm_type="f1")
     assert await asyncio.to_thread(asyncio.run, slime("rollout.rm_hub.async_rm")(outside, samples[2])) == 1
@@ -223,10 +220,10 @@ async def test_a_subclass_of_the_data_source_is_saved_and_told(stack):
             calls.append(("load", rollout_id, self.sample_offset))
 
     async with stack(f"--data-source-path {PLUGIN}.source", source=Source) as run:
-        assert labels((await run.manager.generate(0)).groups) == [1, 2]
-        run.manager.ledger.settle(0)
-        resumed = Ledger(run.inputs.new_source())
-        resumed.restore(0, run.manager.ledger.state(0))
+        assert labels((await run.manager.sample(0)).groups) == [1, 2]
+        run.manager.pending.settle(0)
+        resumed = PendingGroups(run.inputs.new_source())
+        resumed.restore(0, run.manager.pending.state(0))
     assert labels(resumed.draw(1, 1)) == [4]
     assert calls == [("save", 0), ("load", 0, 3)]
 
@@ -237,7 +234,7 @@ async def test_sft_trains_on_the_assistants_turns(stack, tmp_path):
     (tmp_path / "chats.jsonl").write_text(json.dumps({"input": turns, "label": ""}))
     flags = f"{ROLLOUT} --prompt-data {tmp_path}/chats.jsonl"
     async with stack(flags, rollout=slime("rollout.sft_rollout.generate_rollout")) as run:
-        sample = (await run.manager.generate(0)).samples[0]
+        sample = (await run.manager.sample(0)).samples[0]
     assert (decode(sample.tokens[-sample.response_length :]), sample.loss_mask) == ("Yo<eos>", [1, 1, 1])
 
 
@@ -249,7 +246,7 @@ async def test_distillation_through_the_reward(stack):
 
     flags = f"--custom-rm-path {PLUGIN}.reward --custom-reward-post-process-path {PLUGIN}.keep"
     async with stack(flags, reward=reward) as run:
-        samples = (await run.manager.generate(0)).samples
+        samples = (await run.manager.sample(0)).samples
     process = slime("rollout.on_policy_distillation.post_process_rewards")
     assert process(run.inputs.args, samples) == ([0] * 4, [0] * 4)
     assert samples[0].teacher_log_probs == [log_prob(token) for token in samples[0].tokens[-8:]]
@@ -301,7 +298,7 @@ async def test_a_path_with_no_stand_in_is_refused_and_streaming_is_built_in(stac
             pass
     streaming = "--custom-generate-function-path slime.rollout.sglang_streaming_rollout.generate_streaming"
     async with stack(streaming) as run:
-        assert [sample.response_length for sample in (await run.manager.generate(0)).samples] == [8] * 4
+        assert [sample.response_length for sample in (await run.manager.sample(0)).samples] == [8] * 4
 
 
 @in_a_loop
@@ -312,7 +309,7 @@ async def test_tau_benchs_rows_and_results(stack, tmp_path):
     (tmp_path / "tasks.jsonl").write_text('{"index": 0, "label": 0}\n{"index": [1], "label": 0}\n')
     rows = f"--prompt-data {tmp_path}/tasks.jsonl --input-key index"
     async with stack(f"{rows} --custom-generate-function-path {PLUGIN}.generate", generate=generate) as run:
-        samples = (await run.manager.generate(0)).samples
+        samples = (await run.manager.sample(0)).samples
     save_dump(f"{tmp_path}/0.pt", 0, samples)
     found = [(sample.prompt, sample.status) for sample in load_dump(tmp_path / "0.pt")]
     assert found == [(prompt, Sample.Status.TRUNCATED) for prompt in (0, 0, [1], [1])]
@@ -339,8 +336,8 @@ async def test_slimes_two_distillation_functions_mean_a_reward_of_0(stack, folde
     )
     async with stack(flags) as run:
         run.engine.next_token = says("1")
-        samples = (await run.manager.generate(0)).samples
-        results, _ = await run.manager.evaluate(0)
+        samples = (await run.manager.sample(0)).samples
+        results, _ = await run.manager.sample_evaluation(0)
     await teacher.stop()
     assert [(sample.reward, len(sample.teacher_log_probs)) for sample in samples] == [(0, 1)] * 4
     assert results["few"][0][0].reward == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 from slimerl_megatron.models import describe
 from tests import tiny
 

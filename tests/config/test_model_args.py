@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from slimerl.config.flags import parse
+from slimerl.compat.flags import parse
 from slimerl.config.hub import read_architecture
 from slimerl.config.model_args import check_model_args, model_args_script
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 from slimerl_megatron.models import describe
 from tests import tiny
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from slimerl.checkpoint.folders import latest_folder, read_checkpoint
 from slimerl.config.options import DataOptions
-from slimerl.data.checkpoints import latest_folder, read_checkpoint
-from slimerl.data.ledger import Ledger
+from slimerl.data.pending import PendingGroups
 from slimerl.data.source import PromptSource
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 
 @pytest.fixture
@@ -55,9 +55,9 @@ def test_a_checkpoint_of_version_2_still_knows_its_prompts(source):
     state = read_checkpoint(
         latest_folder(Path(__file__).parents[1] / "fixtures/version_2/checkpoint")
     ).data_state()
-    ledger = Ledger(source("abcdef"))
-    ledger.source.check_prompts(state)
-    ledger.restore(0, state)
-    assert [group[0].prompt for group in ledger.draw(1, 2)] == ["c", "d"]
+    pending = PendingGroups(source("abcdef"))
+    pending.source.check_prompts(state)
+    pending.restore(0, state)
+    assert [group[0].prompt for group in pending.draw(1, 2)] == ["c", "d"]
     with pytest.raises(UsageError, match="other prompts"):
         source("abcdeg", "other.jsonl").check_prompts(state)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from slimerl.data.dumps import load_dump, save_dump
-from slimerl.data.sample import Sample, Status
-from slimerl.errors import SlimerlError, UsageError
+from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.types.sample import Sample, Status
 
 GOOD = {"tokens": [1, 2, 3], "response_length": 2, "status": "completed"}
 

@@ -1,8 +1,8 @@
 import pytest
 
+from slimerl.compat.flags import parse
 from slimerl.config.eval_sets import eval_sets
-from slimerl.config.flags import parse
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 
 def sets(flags):

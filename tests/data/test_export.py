@@ -9,9 +9,9 @@ import signal
 
 import pytest
 
-from slimerl.errors import SlimerlError
+from slimerl.types.errors import SlimerlError
 from tests import tiny
-from tests.data.test_checkpoints import Killed, fail_from
+from tests.checkpoint.test_checkpoints import Killed, fail_from
 
 pytestmark = pytest.mark.e2e  # imports Megatron
 

@@ -3,9 +3,9 @@ from unittest.mock import Mock
 import pytest
 
 from slimerl.data.prompts import overlap
-from slimerl.data.sample import Status
 from slimerl.data.tokenizer import encode_prompt, load_tokenizer
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Status
 from tests import tiny
 
 HELLO = [{"role": "user", "content": "hi"}]

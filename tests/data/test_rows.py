@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from slimerl.data import files
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 ROWS = [{"input": f"q{i} \u00e9\u2028", "label": str(i), "metadata": {"n": i}} for i in range(5)]
 LINES = [json.dumps(row, ensure_ascii=False).encode() for row in ROWS]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from slimerl.config.options import DataOptions
-from slimerl.data.sample import Status
 from slimerl.data.source import PromptSource
-from slimerl.errors import SlimerlError, UsageError
+from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.types.sample import Status
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import pytest
 
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 from tests import tiny
 
 OPEN = "{% if add_generation_prompt %}<assistant>{% endif %}"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from slimerl.rollout.manager import MANAGER
+from slimerl.rollout.context import CONTEXT
 
 STRUCK = set()  # weight versions
 
@@ -30,11 +30,11 @@ def strike_engine(args, groups):
 
     FAULTS has "moment process signal" by weight version.
     """
-    fleet = MANAGER.get().dispatcher.fleet
-    engine, fault = fleet.engines[0], json.loads(os.environ["FAULTS"]).get(str(fleet.version))
-    if not fault or fleet.version in STRUCK:
+    pool = CONTEXT.get().dispatcher.pool
+    engine, fault = pool.engines[0], json.loads(os.environ["FAULTS"]).get(str(pool.version))
+    if not fault or pool.version in STRUCK:
         return True
-    STRUCK.add(fleet.version)
+    STRUCK.add(pool.version)
     moment, victim, name = fault.split()
     call, routes = engine.client.call, []
 

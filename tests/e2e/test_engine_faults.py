@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from slimerl.data.checkpoints import latest_folder, read_checkpoint
+from slimerl.checkpoint.folders import latest_folder, read_checkpoint
 from tests import tiny
 from tests.e2e.harness import (
     HOOKS,

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from slimerl.data.checkpoints import latest_folder, read_checkpoint
+from slimerl.checkpoint.folders import latest_folder, read_checkpoint
 from tests import oracle
 from tests.e2e.harness import (
     GAP,

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from slimerl.cluster import warden
+from slimerl.cluster import reaper
 from tests.e2e.harness import GAP, HOOKS, QUIET, Command, assert_in_step, free_port, grpo, train, trained
 
 pytestmark = pytest.mark.e2e
@@ -39,7 +39,7 @@ def ray_node(log, flags, enter=(), env=None):
     variables = {"HOME": str(home), "PYTHONUNBUFFERED": "1", "RAY_worker_niceness": "0"}
     variables |= QUIET | {"RAY_enable_worker_prestart": "0"}
     with log.open("w") as output:
-        node = warden.start(
+        node = reaper.start(
             command, str(home), env=os.environ | variables | (env or {}), stdout=output, stderr=output
         )
     try:
@@ -51,7 +51,7 @@ def ray_node(log, flags, enter=(), env=None):
         assert "Ray runtime started" in log.read_text(), log.read_text()
         yield psutil.Process(node.pid)
     finally:
-        warden.stop(node)
+        reaper.stop(node)
 
 
 @contextlib.contextmanager

@@ -58,13 +58,13 @@ def test_two_colocated_engines_are_private(tiny_model, tmp_path):
         run.wait_until((run.folder / "held").exists)
         listeners = run.listeners()
         exposed = [(process.cmdline(), at) for process, at in listeners if not is_loopback(at.ip)]
-        wardens = [p for p in run.survivors() if {"slimerl.cluster.warden", "--port"} <= set(p.cmdline())]
-        wardens = [warden for warden in wardens if warden.parent() not in wardens]
-        keys = {warden.environ()["SLIMERL_ENGINE_KEY"] for warden in wardens}
+        reapers = [p for p in run.survivors() if {"slimerl.cluster.reaper", "--port"} <= set(p.cmdline())]
+        reapers = [reaper for reaper in reapers if reaper.parent() not in reapers]
+        keys = {reaper.environ()["SLIMERL_ENGINE_KEY"] for reaper in reapers}
         keys |= {psutil.Process(run.process.children()[0].pid).environ()["RAY_AUTH_TOKEN"]}
-        assert len(wardens) == 2
-        for warden in wardens:
-            address = "127.0.0.1:" + re.search(r"--port (\d+)", " ".join(warden.cmdline()))[1]
+        assert len(reapers) == 2
+        for reaper in reapers:
+            address = "127.0.0.1:" + re.search(r"--port (\d+)", " ".join(reaper.cmdline()))[1]
             for route in ("/update_weights_from_tensor", "/update_weights_from_disk", "/flush_cache"):
                 assert request(address, route, {})[0] == 401
                 assert request(address, route, {}, key="another")[0] in (401, 403)

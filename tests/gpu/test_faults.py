@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from slimerl.cluster import warden
+from slimerl.cluster import reaper
 from tests.e2e.harness import (
     GAP,
     HOOKS,
@@ -74,7 +74,7 @@ def test_a_killed_rank_resumes_and_a_killed_driver_leaves_nothing(tmp_path):
 
 
 def test_a_bucket_that_no_engine_took_is_freed():
-    process = warden.start([sys.executable, "-c", UNTAKEN_BUCKET], stdout=subprocess.PIPE)
+    process = reaper.start([sys.executable, "-c", UNTAKEN_BUCKET], stdout=subprocess.PIPE)
     held, after = map(int, process.stdout.read().split())
-    warden.stop(process)
+    reaper.stop(process)
     assert (held, after) == (2**24, 0)

@@ -56,7 +56,7 @@ def test_replay_follows_transformers(tmp_path, family, flags):
 
 
 def pretend_little_shared_memory(args):
-    from slimerl_megatron import attention
+    from slimerl_megatron.layers import attention
 
     attention.A100_SHARED_MEMORY = 2**20
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from slimerl.errors import UsageError
 from slimerl.rewards import math_reward, maths
 from slimerl.rewards.builtin import check_rm_type, grade
+from slimerl.types.errors import UsageError
 
 SOLUTIONS = Path(__file__).parents[3] / "shared/data/gsm8k/model_solutions.jsonl"
 

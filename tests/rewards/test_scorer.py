@@ -12,11 +12,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from slimerl.compat.plugins import load_function
 from slimerl.config.options import RewardOptions
-from slimerl.data.sample import Sample
-from slimerl.errors import SlimerlError, UsageError
 from slimerl.rewards import remote
 from slimerl.rewards.scorer import Scorer
+from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.types.sample import Sample
 from tests.waiting import wait_for
 
 PLUGIN = str(Path(__file__).with_name("plugin.py"))
@@ -28,7 +29,7 @@ def scoring(seed=7, **options):
 
     @contextlib.asynccontextmanager
     async def closing():
-        scorer = Scorer(RewardOptions(**{"reward_workers": 1} | options), args)
+        scorer = Scorer(RewardOptions(**{"reward_workers": 1} | options), args, load_function)
         try:
             yield scorer
         finally:
@@ -152,8 +153,9 @@ def test_a_stuck_worker_dies_with_its_parent(tmp_path):
     code = (
         "import pickle, sys; from types import SimpleNamespace as S;"
         "from slimerl.rewards.worker import Worker;"
+        "from slimerl.compat.plugins import load_function;"
         "sample = S(response='stuck', label=sys.argv[2], metadata={});"
-        "Worker().call(sys.argv[1], pickle.dumps((None, sample)), 60)"
+        "Worker().call(sys.argv[1], pickle.dumps((None, sample)), 60, load=load_function)"
     )
     with subprocess.Popen([sys.executable, "-c", code, PLAIN, note]) as parent:
         try:
@@ -164,7 +166,8 @@ def test_a_stuck_worker_dies_with_its_parent(tmp_path):
 
 
 def test_a_reward_server(monkeypatch):
-    monkeypatch.setattr(remote, "BACK_OFF", (0.01, 0.02))
+    monkeypatch.setattr(remote, "TRIES", 3)
+    monkeypatch.setattr(remote, "FIRST_BACK_OFF", 0.01)
     calls = Counter()
 
     async def answer(request):

@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from slimerl.plugins import load_function, settle
-from slimerl.rollout.episode import SETTING
+from slimerl.compat.plugins import load_function, settle
+from slimerl.rollout.context import CONTEXT
 
 CALCULATOR = Path(__file__).parents[2] / "examples/calculator/calculator.py"
 
@@ -70,13 +70,13 @@ class _Witness:
 
     async def generate(self, *request):
         reply = await self.dispatcher.generate(*request)
-        self.sampled += [token for _, token, _ in reply["meta_info"]["output_token_logprobs"]]
+        self.sampled += reply["output_ids"]
         return reply
 
 
 async def watched_calculator(args, sample, sampling_params):
-    witness = _Witness(SETTING.get().dispatcher)
-    SETTING.set(replace(SETTING.get(), dispatcher=witness))
+    witness = _Witness(CONTEXT.get().dispatcher)
+    CONTEXT.set(replace(CONTEXT.get(), dispatcher=witness))
     await load_function(f"{CALCULATOR}:generate")(args, sample, sampling_params)
     sample.metadata["sampled"] = witness.sampled
     return sample

@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from slimerl import Episode, Sample
-from slimerl.data.ledger import Ledger, RolloutSource
-from slimerl.errors import SlimerlError
+from slimerl.data.pending import PendingGroups, RolloutSource
 from slimerl.rollout.filters import DynamicFilterOutput
-from tests.rollout.stack import PLUGIN, in_a_loop, labels, row_of, says, until
+from slimerl.types.errors import SlimerlError
 from tests.scripted_engine import encode
+from tests.stack import PLUGIN, in_a_loop, labels, row_of, says, until
 
 REWARD = f"--custom-rm-path {PLUGIN}.reward"
 FILTER = f"--dynamic-sampling-filter-path {PLUGIN}.keep"
@@ -26,15 +26,15 @@ async def cut_off_row_1(run, after=5, requests=2):
 
     run.inputs.args.reward = reward
     run.engine.hold = lambda job: row_of(job.request) == 1 and len(job.tokens) == after
-    assert labels((await run.manager.generate(0)).groups) == [0]
-    run.manager.ledger.settle(0)
+    assert labels((await run.manager.sample(0)).groups) == [0]
+    run.manager.pending.settle(0)
     run.engine.hold = lambda job: row_of(job.request) > 1
     run.engine.requests.clear()
 
 
 async def continued(run, rollout_id=1):
-    await run.publish(rollout_id)
-    rollout = await run.manager.generate(rollout_id)
+    await run.update_weights(rollout_id)
+    rollout = await run.manager.sample(rollout_id)
     assert labels(rollout.groups) == [1]
     limits = [r["sampling_params"]["max_new_tokens"] for r in run.engine.generations if row_of(r) == 1]
     return rollout, limits
@@ -43,7 +43,7 @@ async def continued(run, rollout_id=1):
 @in_a_loop
 async def test_of_ten_ready_groups_a_batch_of_four_leaves_six(stack):
     async with stack("--rollout-batch-size 4 --over-sampling-batch-size 10") as run:
-        rollout = await run.manager.generate(0)
+        rollout = await run.manager.sample(0)
         assert len(rollout.groups) == 4
         assert rollout.metrics["rollout/groups_given_back"] == 6
         assert sorted(labels(rollout.groups + run.buffer)) == list(range(10))
@@ -65,10 +65,10 @@ async def test_drawn_is_trained_and_filtered_and_pending(stack, partial):
     async with stack(f"--over-sampling-batch-size 5 {FILTER} {partial}", engines=2, keep=keep) as run:
         counted = 0
         for first in (0, 2, 4):  # two at a time, as in the asynchronous loop
-            for rollout in await asyncio.gather(*map(run.manager.generate, (first, first + 1))):
+            for rollout in await asyncio.gather(*map(run.manager.sample, (first, first + 1))):
                 trained += rollout.groups
                 counted += rollout.metrics.get("rollout/dynamic_filter/drop_third", 0)
-        drawn = run.manager.ledger.source.sample_group_index
+        drawn = run.manager.pending.source.sample_group_index
         assert sorted(labels(trained + filtered + run.buffer)) == list(range(drawn))
         assert (len(trained), counted) == (12, len(filtered))
         assert all(len(group) == 2 and group[0].reward is not None for group in trained)
@@ -90,7 +90,7 @@ async def test_a_full_batch_does_not_wait_for_a_surplus_reward(stack, partial):
             cancelled.append(sample)
 
     async with stack(f"--over-sampling-batch-size 3 {REWARD} {partial}", reward=reward) as run:
-        rollout = await run.manager.generate(0)
+        rollout = await run.manager.sample(0)
         assert (labels(rollout.groups), labels(run.buffer), len(cancelled)) == ([1, 2], [0], 2)
         assert rollout.metrics["rollout/reward_failures"] == rollout.metrics["rollout/reward_timeouts"] == 0
         assert [sample.reward for sample in run.buffer[0]] == [None, None]
@@ -104,16 +104,16 @@ async def test_a_filter_that_rejects_everything_ends_with_its_reasons(stack):
 
     async with stack(f"{FILTER} --max-filtered-groups 20", keep=keep) as run:
         with pytest.raises(SlimerlError, match=r"dropped 20 groups and kept 0 .*rejected: 19, first: 1"):
-            await run.manager.generate(0)
+            await run.manager.sample(0)
 
 
 @in_a_loop
 async def test_a_filter_may_prefer_a_poor_group_to_drawing_more(stack):
     poor = DynamicFilterOutput(False, keep_when_insufficient=True)
     async with stack(f"{FILTER} --over-sampling-batch-size 3", keep=lambda group: poor) as run:
-        rollout = await run.manager.generate(0)
+        rollout = await run.manager.sample(0)
         assert (len(rollout.groups), rollout.metrics["rollout/groups_filtered"]) == (2, 1)
-        assert run.manager.ledger.source.sample_group_index == 3
+        assert run.manager.pending.source.sample_group_index == 3
 
 
 @pytest.mark.parametrize("mask", [False, True])
@@ -153,7 +153,7 @@ async def test_a_group_aborted_during_a_weight_update_keeps_its_tokens(stack):
     async with stack(PARTIAL, reward=reward) as run:
         scored = []
         run.engine.hold = lambda job: row_of(job.request) == 1 and len(job.tokens) == 5
-        rollout = asyncio.ensure_future(run.manager.generate(0))
+        rollout = asyncio.ensure_future(run.manager.sample(0))
         await until(lambda: len(run.engine.held) == len(scored) == 2)
         async with run.dispatcher.paused():
             updating.set()
@@ -223,9 +223,9 @@ async def test_a_restart_undoes_what_a_plug_in_did_even_after_a_resume(stack):
     async with stack(flags, generate=generate) as run:
         await cut_off_row_1(run, requests=1)
         assert len(run.buffer[0]) == 3
-        state = run.manager.ledger.state(0)
+        state = run.manager.pending.state(0)
     async with stack(flags, generate=generate, reward=lambda sample: 1.0) as run:
-        run.manager.ledger.restore(0, state)
+        run.manager.pending.restore(0, state)
         run.engine.hold = lambda job: row_of(job.request) > 1
         rollout, limits = await continued(run)
     assert sorted(limits) == [2, 8]
@@ -237,24 +237,24 @@ async def test_a_resume_trains_what_was_drawn_or_in_flight_exactly_once(stack, t
     import torch
 
     async with stack("--rollout-shuffle") as run:
-        unbroken = [labels((await run.manager.generate(i)).groups) for i in range(4)]
+        unbroken = [labels((await run.manager.sample(i)).groups) for i in range(4)]
     async with stack("--rollout-shuffle") as run:
-        await run.manager.generate(0)
-        await run.manager.generate(1)
+        await run.manager.sample(0)
+        await run.manager.sample(1)
         run.engine.hold = lambda job: True
-        ahead = asyncio.ensure_future(run.manager.generate(2))
+        ahead = asyncio.ensure_future(run.manager.sample(2))
         await until(lambda: run.engine.held)
-        run.manager.ledger.settle(0)
-        torch.save(run.manager.ledger.state(0), tmp_path / "state.pt")
+        run.manager.pending.settle(0)
+        torch.save(run.manager.pending.state(0), tmp_path / "state.pt")
         ahead.cancel()
     async with stack("--rollout-shuffle") as run:
-        run.manager.ledger.restore(0, torch.load(tmp_path / "state.pt", weights_only=True))
-        resumed = [labels((await run.manager.generate(1)).groups)]
-        run.manager.ledger.settle(1)
-        state = run.manager.ledger.state(1)  # with restored groups still waiting
+        run.manager.pending.restore(0, torch.load(tmp_path / "state.pt", weights_only=True))
+        resumed = [labels((await run.manager.sample(1)).groups)]
+        run.manager.pending.settle(1)
+        state = run.manager.pending.state(1)  # with restored groups still waiting
     async with stack("--rollout-shuffle") as run:
-        run.manager.ledger.restore(1, state)
-        resumed += [labels((await run.manager.generate(i)).groups) for i in (2, 3)]
+        run.manager.pending.restore(1, state)
+        resumed += [labels((await run.manager.sample(i)).groups) for i in (2, 3)]
     assert resumed == unbroken[1:]
 
 
@@ -266,15 +266,15 @@ class SameName:
 
 
 def test_groups_that_a_source_names_alike_are_kept_apart():
-    ledger = Ledger(SameName())
-    assert len({group[0].group_index for group in ledger.draw(0, 3)}) == 3
-    assert len(ledger.state(0)["pending"]) == 3
+    pending = PendingGroups(SameName())
+    assert len({group[0].group_index for group in pending.draw(0, 3)}) == 3
+    assert len(pending.state(0)["pending"]) == 3
 
 
 def test_a_source_kept_from_an_old_rollout_leaves_nothing_pending_for_ever():
-    ledger = Ledger(SameName())
-    kept = RolloutSource(ledger, 0)
+    pending = PendingGroups(SameName())
+    kept = RolloutSource(pending, 0)
     for rollout_id in range(3):
         kept.get_samples(2)
-        ledger.settle(rollout_id)
-    assert ledger.state(2)["pending"] == []
+        pending.settle(rollout_id)
+    assert pending.state(2)["pending"] == []

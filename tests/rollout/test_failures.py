@@ -10,11 +10,10 @@ import pytest
 from aiohttp import web
 
 from slimerl import Episode, Sample, SlimerlError
-from slimerl.concurrency import in_thread
-from slimerl.loops.rewarded import rewarded
-from slimerl.rollout.threads import on_loop, side_loop
-from tests.rollout.stack import PLUGIN, in_a_loop, says, until
+from slimerl.rollout.batch_builder import rewarded
+from slimerl.system.concurrency import in_thread, on_loop, side_loop
 from tests.scripted_engine import ScriptedEngine, encode
+from tests.stack import PLUGIN, in_a_loop, says, until
 
 REWARD = f"--custom-rm-path {PLUGIN}.reward"
 GENERATE = f"--custom-generate-function-path {PLUGIN}.generate"
@@ -52,7 +51,7 @@ MISHAPS = [
 
 
 def trained(run, rollout):
-    return [sample.index for sample in rewarded(rollout.samples, run.inputs.config, None, 512).samples]
+    return [sample.index for sample in rewarded(rollout.samples, run.inputs.config, run.inputs.hooks, 512)[0]]
 
 
 def generating(mishap, fails):
@@ -88,7 +87,7 @@ async def server(answer):
 @in_a_loop
 async def test_a_generate_function_that_fails_once_costs_one_sample(stack, mishap, caplog):
     async with stack(f"{GENERATE} {SIXTEEN}", generate=generating(mishap, lambda s: s.index == 5)) as run:
-        rollout = await run.manager.generate(0)
+        rollout = await run.manager.sample(0)
     assert rollout.metrics["rollout/generate_failures"] == 1
     assert trained(run, rollout) == [index for index in range(16) if index != 5]
     failed = rollout.samples[5]
@@ -108,7 +107,7 @@ async def test_a_reward_that_fails_once_costs_one_sample(stack, mishap):
         return await mishap() if sample.index == 5 else 1.0
 
     async with stack(f"{REWARD} {SIXTEEN}", reward=reward) as run:
-        rollout = await run.manager.generate(0)
+        rollout = await run.manager.sample(0)
     assert (rollout.metrics["rollout/reward_failures"], len(trained(run, rollout))) == (1, 15)
 
 
@@ -121,7 +120,7 @@ async def test_a_sample_marked_failed_is_counted_and_neither_scored_nor_trained(
         return sample
 
     async with stack(f"{GENERATE} {group_rm}", generate=generate, reward=lambda s: [1.0] * len(s)) as run:
-        rollout = await run.manager.generate(0)
+        rollout = await run.manager.sample(0)
     assert (rollout.metrics["rollout/generate_failures"], trained(run, rollout)) == (1, [0, 2, 3])
     assert rollout.samples[1].reward is None
 
@@ -131,7 +130,7 @@ async def test_a_sample_marked_failed_is_counted_and_neither_scored_nor_trained(
 async def test_one_that_always_fails_stops_the_run_with_its_traceback(stack, flags):
     async with stack(f"{GENERATE} {flags}", generate=generating(lose_the_connection, bool)) as run:
         with pytest.raises(SlimerlError, match=r"(?s)Traceback.*lose_the_connection.*ConnectionError: reset"):
-            await run.manager.generate(0)
+            await run.manager.sample(0)
 
 
 @pytest.mark.parametrize(("flags", "stops"), [("", True), ("--max-failed-share 0.75", False)])
@@ -141,9 +140,9 @@ async def test_past_a_share_of_failures_the_run_stops(stack, flags, stops):
     message = r"(?s)failed for 48 of 64 samples, above --max-failed-share 0\.5.*ConnectionError"
     async with stack(f"{GENERATE} {SIXTEEN} {flags}", generate=generate) as run:
         for rollout_id in range(3):
-            assert (await run.manager.generate(rollout_id)).metrics["rollout/generate_failures"] == 12
+            assert (await run.manager.sample(rollout_id)).metrics["rollout/generate_failures"] == 12
         with pytest.raises(SlimerlError, match=message) if stops else contextlib.nullcontext():
-            await run.manager.generate(3)
+            await run.manager.sample(3)
 
 
 @in_a_loop
@@ -152,7 +151,7 @@ async def test_an_engines_failure_is_not_taken_for_the_plug_ins(stack):
     async with stack(flags, generate=generating(None, lambda sample: False)) as run:
         run.engine.hold = lambda job: True
         with pytest.raises(SlimerlError, match=r"^a request did not finish"):
-            await run.manager.generate(0)
+            await run.manager.sample(0)
 
 
 @pytest.mark.parametrize("reply", [{"error": "overloaded"}, {"score": "high"}, ["busy"]])
@@ -164,7 +163,7 @@ async def test_a_servers_reply_with_no_reward_in_it_is_a_counted_failure(stack, 
         return web.json_response(replies.pop() if replies else {"score": 1})
 
     async with server(answer) as address, stack(f"--rm-type remote_rm --rm-url http://{address}/") as run:
-        rollout = await run.manager.generate(0)
+        rollout = await run.manager.sample(0)
     assert (rollout.metrics["rollout/reward_failures"], len(trained(run, rollout))) == (1, 3)
 
 
@@ -187,7 +186,7 @@ async def test_a_blocked_driver_blames_no_engine_and_no_reward(stack, caplog):
     async with server(answer) as address:
         flags = f"{GENERATE} {deadlines} --reward-timeout 2 --rm-type remote_rm --rm-url http://{address}/"
         async with stack(flags, engines=[engine.address], generate=generate) as run:
-            rollout = await run.manager.generate(0)
+            rollout = await run.manager.sample(0)
     await on_loop(side_loop("server"), engine.stop())
     assert (run.faults, [sample.reward for sample in rollout.samples]) == ([], [1] * 4)
     assert "generate (" in caplog.text and "has blocked the event loop" in caplog.text
@@ -197,7 +196,7 @@ async def test_a_blocked_driver_blames_no_engine_and_no_reward(stack, caplog):
 async def test_a_reward_sees_past_whatever_token_ends_the_turn(stack):
     async with stack("--rm-type f1 --rollout-stop-token-ids 6") as run:
         run.engine.next_token = says([*encode("1"), 6])
-        samples = (await run.manager.generate(0)).samples
+        samples = (await run.manager.sample(0)).samples
     assert [(sample.response, sample.reward) for sample in samples[2:]] == [("1<tool>", 1)] * 2
 
 
@@ -214,14 +213,15 @@ async def test_a_server_gets_its_credentials_and_no_message_does(stack, flags, c
         url = f"http://user:PASS@{address}/generate?api_key=KEY"
         async with stack(f"{flags} --rm-url {url} {SIXTEEN}") as run:
             with pytest.raises(SlimerlError, match="404") as failure:
-                await run.manager.generate(0)
+                await run.manager.sample(0)
     assert seen == {("/generate", "KEY", "Basic dXNlcjpQQVNT")}
     assert not any(secret in str(failure.value) for secret in ("PASS", "KEY", "user:"))
 
 
 STUCK = """
 import asyncio, threading, time
-from slimerl import cli, event_loop
+from slimerl import cli
+from slimerl.launch import event_loop
 
 event_loop.EXIT_MARGIN = event_loop.CANCEL_SECONDS = cli.EXIT_SECONDS = 0.2
 

@@ -1,7 +1,6 @@
 """The hooks of the rollout side, rewards within a rollout, and evaluation."""
 
 import asyncio
-import contextlib
 import json
 import urllib.error
 import urllib.request
@@ -9,27 +8,19 @@ import urllib.request
 import pytest
 
 from slimerl import Episode, Sample, SlimerlError, UsageError
-from slimerl.concurrency import in_thread
-from slimerl.loops.journal import Journal
-from slimerl.rollout import router
-from slimerl.tracking.tracker import Tracker
-from tests.rollout.stack import PLUGIN, in_a_loop, labels, row_of, says, until
+from slimerl.engine import router
+from slimerl.system.concurrency import in_thread
 from tests.scripted_engine import ScriptedEngine, encode, log_prob
+from tests.stack import PLUGIN, in_a_loop, labels, row_of, says, until
 
 REWARD = f"--custom-rm-path {PLUGIN}.reward"
 GENERATE = f"--custom-generate-function-path {PLUGIN}.generate"
 
 
-@contextlib.contextmanager
-def journal(run, folder):
-    with contextlib.closing(Tracker(run.inputs.config.tracking, folder, "id", {})) as tracker:
-        yield Journal(run.inputs, tracker)
-
-
-async def evaluation_metrics(run, folder):
-    with journal(run, folder) as log:
-        log.evaluation(0, *await run.manager.evaluate(0))
-    return json.loads((folder / "metrics.jsonl").read_text())
+async def evaluation_metrics(run):
+    await run.manager.evaluate()
+    (metrics,) = run.records("metrics")
+    return metrics
 
 
 def post(args, body):
@@ -52,7 +43,7 @@ async def in_two_pieces(args, sample, sampling):
 @in_a_loop
 async def test_pieces_share_a_trajectory_and_each_is_scored(stack):
     async with stack(f"{GENERATE} {REWARD}", generate=in_two_pieces, reward=lambda s: s.index) as run:
-        groups = (await run.manager.generate(0)).groups
+        groups = (await run.manager.sample(0)).groups
     found = [(sample.group_index, sample.rollout_id, sample.reward) for sample in groups[1]]
     assert found == [(1, None, 2), (1, 3, 3), (1, 3, 3)]
 
@@ -64,7 +55,7 @@ async def test_a_reward_that_takes_lists_gets_all_pieces_at_once(stack):
 
     flags = f"{GENERATE} --custom-rm-path {PLUGIN}.list_reward"
     async with stack(flags, generate=in_two_pieces, reward=reward) as run:
-        assert [sample.reward for sample in (await run.manager.generate(0)).groups[0]] == [0, 2, 2]
+        assert [sample.reward for sample in (await run.manager.sample(0)).groups[0]] == [0, 2, 2]
 
 
 @in_a_loop
@@ -75,7 +66,7 @@ async def test_a_group_reward_gets_each_group_once_it_is_whole(stack):
 
     flags = f"--group-rm --custom-rm-path {PLUGIN}.list_reward --n-samples-per-prompt 3"
     async with stack(flags, reward=reward) as run:
-        assert [sample.reward for sample in (await run.manager.generate(0)).samples] == [10, 11, 12] * 2
+        assert [sample.reward for sample in (await run.manager.sample(0)).samples] == [10, 11, 12] * 2
 
 
 @pytest.mark.parametrize("result", [None, [], ["text"]])
@@ -83,7 +74,7 @@ async def test_a_group_reward_gets_each_group_once_it_is_whole(stack):
 async def test_a_generate_function_must_return_samples(stack, result):
     async with stack(GENERATE, generate=lambda *_: result) as run:
         with pytest.raises(SlimerlError, match="must return a Sample"):
-            await run.manager.generate(0)
+            await run.manager.sample(0)
 
 
 @pytest.mark.parametrize(
@@ -109,8 +100,8 @@ async def test_a_plain_function_may_block_on_its_own_client(stack):
         return sample
 
     async with stack(f"--custom-generate-function-path {PLUGIN}.blocking_generate", generate=generate) as run:
-        await run.publish(3)
-        for sample in (await run.manager.generate(3)).samples:
+        await run.update_weights(3)
+        for sample in (await run.manager.sample(3)).samples:
             assert (sample.status.value, sample.token_versions) == ("completed", [3] * 8)
 
 
@@ -149,7 +140,7 @@ async def test_the_hooks_on_a_finished_batch(stack):
         f"--rollout-all-samples-process-path {PLUGIN}.see_all"
     )
     async with stack(flags, keep=lambda group: group[0].label != 1) as run:
-        rollout = await run.manager.generate(0)
+        rollout = await run.manager.sample(0)
     assert (labels(rollout.groups), labels(run.inputs.args.seen)) == ([0, 2], [0, 1, 2])
     assert [sample.remove_sample for sample in rollout.samples] == [True, False] * 2
 
@@ -157,8 +148,8 @@ async def test_the_hooks_on_a_finished_batch(stack):
 @in_a_loop
 async def test_a_buffer_filter_picks_from_what_came_back(stack):
     async with stack(f"--buffer-filter-path {PLUGIN}.newest_first") as run:
-        run.manager.ledger.give_back(0, run.manager.ledger.draw(0, 5))
-        assert labels((await run.manager.generate(0)).groups) == [3, 4]
+        run.manager.pending.give_back(0, run.manager.pending.draw(0, 5))
+        assert labels((await run.manager.sample(0)).groups) == [3, 4]
 
 
 @in_a_loop
@@ -170,13 +161,13 @@ async def test_a_data_source_may_hand_out_bare_messages(stack):
             return [[Sample(prompt=[{"role": "user", "content": "Hi"}]) for _ in range(2)]]
 
     async with stack(f"--data-source-path {PLUGIN}.source", source=Source) as run:
-        groups = (await run.manager.generate(0)).groups
+        groups = (await run.manager.sample(0)).groups
     assert len({group[0].group_index for group in groups}) == 2
     assert groups[0][0].prompt_tokens == [1, 3, *encode("Hi"), 2, 4]
 
 
 @in_a_loop
-async def test_a_rollout_function_trains_and_evaluates(stack, tmp_path):
+async def test_a_rollout_function_trains_and_evaluates(stack):
     def rollout(args, rollout_id, source, evaluation):
         if evaluation:
             return {"own": {"rewards": [1, 0, 0, 0], "truncated": [True, False, False, False]}}
@@ -187,24 +178,22 @@ async def test_a_rollout_function_trains_and_evaluates(stack, tmp_path):
         return groups
 
     async with stack(f"--rollout-function-path {PLUGIN}.rollout --eval-interval 1", rollout=rollout) as run:
-        assert labels((await run.manager.generate(0)).groups) == [0, 1]
+        assert labels((await run.manager.sample(0)).groups) == [0, 1]
         assert labels(run.buffer) == [2]
-        assert run.manager.evaluates
-        metrics = await evaluation_metrics(run, tmp_path)
+        metrics = await evaluation_metrics(run)
     assert metrics["eval/own"] == metrics["eval/own-truncated_ratio"] == 0.25
 
 
 @in_a_loop
-async def test_the_logging_hooks_replace_our_metrics(stack, folder, tmp_path):
+async def test_the_logging_hooks_replace_our_metrics(stack, folder):
     flags = (
         f"--custom-rollout-log-function-path {PLUGIN}.log_rollout "
         f"--eval-prompt-data few {folder}/prompts.jsonl@[:3] "
         f"--custom-eval-rollout-log-function-path {PLUGIN}.log_evaluation"
     )
     async with stack(flags) as run:
-        with journal(run, tmp_path) as log:
-            log.rollout(0, rollout := await run.manager.generate(0), 1.0)
-            log.evaluation(0, *await run.manager.evaluate(0))
+        rollout = await run.manager.generate(0)
+        await run.manager.evaluate()
     assert rollout.metrics["mine"] == 4
     assert "rollout/raw_reward" not in rollout.metrics
     assert {key: len(value) for key, value in run.inputs.args.seen["few"].items()} == dict.fromkeys(
@@ -213,14 +202,13 @@ async def test_the_logging_hooks_replace_our_metrics(stack, folder, tmp_path):
 
 
 @in_a_loop
-async def test_rewards_that_are_all_zero_bring_one_warning(stack, tmp_path, monkeypatch):
+async def test_rewards_that_are_all_zero_bring_one_warning(stack, monkeypatch):
     warnings = []
-    monkeypatch.setattr("slimerl.loops.journal.log.warning", warnings.append)
+    monkeypatch.setattr("slimerl.tracking.run_logger.log.warning", warnings.append)
     async with stack(REWARD, reward=lambda sample: 0.0) as run:
         run.engine.next_token = says("no-idea!")
-        with journal(run, tmp_path) as log:
-            for rollout_id in range(5):
-                log.rollout(rollout_id, await run.manager.generate(rollout_id), 1.0)
+        for rollout_id in range(5):
+            await run.manager.generate(rollout_id)
     (warning,) = warnings
     assert "'no-idea!'" in warning
     assert "label is 4" in warning
@@ -232,7 +220,7 @@ async def test_a_remote_teacher_scores_the_sampled_tokens(stack):
     teacher.statuses = [503]
     flags = f"--use-opd --opd-type sglang --rm-url http://{teacher.address}/generate"
     async with stack(flags) as run:
-        samples = (await run.manager.generate(0)).samples
+        samples = (await run.manager.sample(0)).samples
     await teacher.stop()
     for sample in samples:
         assert sample.teacher_log_probs == [log_prob(token) for token in sample.tokens[-8:]]
@@ -243,8 +231,8 @@ async def test_five_evaluation_prompts_on_two_engines_are_each_scored_once(stack
     scored = []
     flags = f"{REWARD} --eval-prompt-data five {folder}/prompts.jsonl@[:5]"
     async with stack(flags, engines=2, reward=lambda sample: scored.append(sample.label) or 1.0) as run:
-        results, _ = await run.manager.evaluate(0)
-        assert run.manager.ledger.source.sample_offset == 0
+        results, _ = await run.manager.sample_evaluation(0)
+        assert run.manager.pending.source.sample_offset == 0
     assert sorted(scored) == labels(results["five"]) == list(range(5))
     assert sorted(len(engine.requests) for engine in run.engines) == [2, 3]
 
@@ -270,7 +258,7 @@ async def test_each_evaluation_set_has_its_own_options(stack, folder, tmp_path):
     (tmp_path / "sets.yaml").write_text(json.dumps({"datasets": sets}))
     values = {"generate": generate, "reward": lambda s: {"score": 0.125, "first": float(s.index % 4 == 0)}}
     async with stack(f"{REWARD} --eval-config {tmp_path}/sets.yaml", **values) as run:
-        metrics = await evaluation_metrics(run, tmp_path)
+        metrics = await evaluation_metrics(run)
     keys = ("temperature", "top_p", "max_new_tokens")
     asked = {(row_of(r), *(r["sampling_params"][key] for key in keys)) for r in run.engine.generations}
     assert asked == {(0, 0, 1, 3), (1, 1, 0.5, 8), (2, 1, 0.5, 8)}
@@ -292,10 +280,10 @@ async def test_overlapping_rollouts_and_evaluations_count_their_own_failures(sta
 
     flags = f"{REWARD} --eval-prompt-data few {folder}/prompts.jsonl@[98:]"
     async with stack(flags, asynchronous=True, reward=reward) as run:
-        first = asyncio.ensure_future(run.manager.generate(0))
+        first = asyncio.ensure_future(run.manager.sample(0))
         await until(lambda: len(failed) == 2)
-        assert (await run.manager.evaluate(0))[1] == {"eval/reward_failures": 1}
-        assert (await run.manager.generate(1)).metrics["rollout/reward_failures"] == 0
+        assert (await run.manager.sample_evaluation(0))[1] == {"eval/reward_failures": 1}
+        assert (await run.manager.sample(1)).metrics["rollout/reward_failures"] == 0
         others_done.set()
         assert (await first).metrics["rollout/reward_failures"] == 2
 

@@ -1,6 +1,6 @@
 import pytest
 
-from slimerl.data.sample import Sample, Status
+from slimerl.types.sample import Sample, Status
 
 
 class Characters:

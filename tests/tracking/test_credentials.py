@@ -6,11 +6,11 @@ import logging
 import pytest
 
 from slimerl.config.options import TrackingOptions
-from slimerl.credentials import MASK, masked
-from slimerl.errors import SlimerlError
 from slimerl.tracking import console
 from slimerl.tracking.report import write_report
 from slimerl.tracking.tracker import Tracker
+from slimerl.types.credentials import MASK, masked
+from slimerl.types.errors import SlimerlError
 
 URL = "http://someone:PASS@host/score?api_key=KEY"
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from slimerl.data.sample import Sample, Status
-from slimerl.errors import UsageError
-from slimerl.tracking.inspection import show_dump
+from slimerl.rollout.inspection import show_dump
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Sample, Status
 from tests import tiny
 
 

@@ -4,9 +4,10 @@ from html.parser import HTMLParser
 import pytest
 
 from slimerl.config.options import TrackingOptions
-from slimerl.errors import UsageError
 from slimerl.tracking.report import write_report
+from slimerl.tracking.summaries import Summary
 from slimerl.tracking.tracker import Tracker
+from slimerl.types.errors import UsageError
 
 MARKUP = '</pre><script>alert(1)</script><img src="x.png">'
 
@@ -60,7 +61,7 @@ def test_the_phases_add_up_to_the_steps(tracker, tmp_path, times, expected):
 
 def test_what_a_model_or_a_user_wrote_stays_text(tracker, tmp_path, characters, make_sample):
     sample = make_sample(MARKUP, "tool\x1b", "\ud800", prompt=MARKUP, label=MARKUP, reward=1)
-    tracker.keep_samples(0, [[sample]], characters, None)
+    tracker.keep_samples(0, Summary(None, [[sample]]), characters)
     tracker.event("engine_restart", MARKUP, 3)
     output = write_report(tmp_path, tmp_path / "page.html")
     page = Page(output)

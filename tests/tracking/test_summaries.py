@@ -5,8 +5,8 @@ from statistics import fmean
 import pytest
 
 from slimerl.config.options import TrackingOptions
-from slimerl.data.sample import PrefixCacheInfo, Sample, Status
-from slimerl.tracking.summaries import eval_metrics, rollout_metrics
+from slimerl.tracking.summaries import Summary, eval_metrics, rollout_metrics
+from slimerl.types.sample import PrefixCacheInfo, Sample, Status
 
 PLAIN = TrackingOptions()
 
@@ -19,13 +19,17 @@ def group(*rewards):
     return [sample(reward) for reward in rewards]
 
 
+def metrics_of(groups, key, options):
+    return rollout_metrics(Summary(key, groups, options.log_multi_turn), options)
+
+
 def test_rollout_metrics():
     cached = PrefixCacheInfo(cached_tokens=3, total_prompt_tokens=12)
     groups = [
         [sample(1, 2, prefix_cache_info=cached), sample(0, 10, status=Status.TRUNCATED)],
         [sample(1, 4, loss_mask=[1, 0, 0, 0]), sample(1, 4)],
     ]
-    assert rollout_metrics(groups, None, PLAIN) == {
+    assert metrics_of(groups, None, PLAIN) == {
         "rollout/raw_reward": 0.75,
         "rollout/invalid_rewards": 0,
         "rollout/failed_samples": 0,
@@ -44,27 +48,27 @@ def test_rollout_metrics():
 
 
 def test_invalid_rewards_are_counted_and_leave_the_mean():
-    metrics = rollout_metrics([group({"acc": 1}, {"acc": math.nan}, None, {"acc": 0})], "acc", PLAIN)
+    metrics = metrics_of([group({"acc": 1}, {"acc": math.nan}, None, {"acc": 0})], "acc", PLAIN)
     assert (metrics["rollout/raw_reward"], metrics["rollout/invalid_rewards"]) == (0.5, 2)
 
 
 def test_a_mean_of_nothing_is_left_out():
-    metrics = rollout_metrics([group(None, None)], None, TrackingOptions(log_passrate=True))
+    metrics = metrics_of([group(None, None)], None, TrackingOptions(log_passrate=True))
     assert not [name for name in metrics if "raw_reward" in name or "pass@" in name]
     assert "eval/x" not in eval_metrics("x", [group(None)], None)
-    assert rollout_metrics([], None, PLAIN) == eval_metrics("x", [[]], None) == {}
+    assert metrics_of([], None, PLAIN) == eval_metrics("x", [[]], None) == {}
 
 
 def test_pieces_of_a_trajectory_count_once():
     pieces = [sample(1, rollout_id=0) for _ in range(3)]
     groups = [[*pieces, sample(0, rollout_id=1)], [sample(0, rollout_id=0), sample(0)]]
-    assert rollout_metrics(groups, None, PLAIN)["rollout/raw_reward"] == 0.25
+    assert metrics_of(groups, None, PLAIN)["rollout/raw_reward"] == 0.25
     assert not [name for name in eval_metrics("x", [pieces], None) if "pass@" in name]
 
 
 def test_continuous_rewards_make_few_names():
     groups = [group(value / 50, value / 50) for value in range(-500, 500)]
-    counts = {name: n for name, n in rollout_metrics(groups, None, PLAIN).items() if "zero_std" in name}
+    counts = {name: n for name, n in metrics_of(groups, None, PLAIN).items() if "zero_std" in name}
     assert (len(counts), sum(counts.values())) == (42, 1000)
     assert "rollout/zero_std/count_-0.0" not in counts
 
@@ -73,7 +77,7 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
     rewards = [[1, 0, 0, 0.5, 0], [1, 1, 0, 0, 0], [0] * 5, [0] * 5, [1, 0, 0]]
     groups = [group(*each) for each in rewards]
     evaluation = eval_metrics("aime", groups, None)
-    training = rollout_metrics(groups, None, TrackingOptions(log_passrate=True))
+    training = metrics_of(groups, None, TrackingOptions(log_passrate=True))
     for k in (1, 2, 4):
         shares = [
             fmean(1 in x for x in itertools.combinations(each, k)) for each in rewards if len(each) >= k
@@ -100,7 +104,7 @@ def test_eval_metrics_of_single_samples():
 
 def test_multi_turn():
     samples = [sample(1, 6, loss_mask=[1, 1, 0, 0, 1, 0]), sample(1, 2, metadata={"round_number": 5})]
-    metrics = rollout_metrics([samples], None, TrackingOptions(log_multi_turn=True))
+    metrics = metrics_of([samples], None, TrackingOptions(log_multi_turn=True))
     assert metrics["multi_turn/raw_response_length/response_length_max"] == 6
     assert metrics["multi_turn/wo_obs_response_length/response_length_mean"] == 2.5
     assert metrics["multi_turn/multi_turn_metric/round_number_mean"] == 3.5

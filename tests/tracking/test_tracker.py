@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 from slimerl.config.options import TrackingOptions
+from slimerl.tracking.summaries import Summary
 from slimerl.tracking.tracker import Tracker
 
 
@@ -46,7 +47,7 @@ def test_samples_are_kept_in_marked_spans(tmp_path, characters, make_sample):
         make_sample("call", "out", "4", reward=1, label=4),
         make_sample("5", reward=0, remove_sample=True),
     ]
-    start(tmp_path).keep_samples(0, [tied, [], tied, mixed], characters, None)
+    start(tmp_path).keep_samples(0, Summary(None, [tied, [], tied, mixed]), characters)
     group, _ = kept(tmp_path)
     assert (group["label"], group["prompt"]) == ("4", [["prompt", "2+2?"]])
     right, removed = group["samples"]
@@ -57,7 +58,7 @@ def test_samples_are_kept_in_marked_spans(tmp_path, characters, make_sample):
 
 def test_without_a_tokenizer_the_text_is_kept(tmp_path, make_sample):
     start(tmp_path).keep_samples(
-        0, [[make_sample("4", prompt="a"), make_sample("5", prompt="b")]], None, None
+        0, Summary(None, [[make_sample("4", prompt="a"), make_sample("5", prompt="b")]]), None
     )
     (group,) = kept(tmp_path)
     assert group["prompt"] == []
@@ -67,11 +68,11 @@ def test_without_a_tokenizer_the_text_is_kept(tmp_path, make_sample):
 def test_kept_samples_are_bounded(tmp_path, characters, make_sample):
     tracker = start(tmp_path)
     for rollout_id in range(100):
-        tracker.keep_samples(rollout_id, [[make_sample("4")]], characters, None)
+        tracker.keep_samples(rollout_id, Summary(None, [[make_sample("4")]]), characters)
     assert sorted(int(path.stem) for path in (tmp_path / "samples").iterdir()) == [*range(0, 100, 16), 99]
 
     long = [make_sample("a" * 20_000 + "END", reward=reward) for reward in range(12)]
-    tracker.keep_samples(100, [long, [make_sample(*["ab"] * 500)]], characters, None)
+    tracker.keep_samples(100, Summary(None, [long, [make_sample(*["ab"] * 500)]]), characters)
     assert (tmp_path / "samples/100.json").stat().st_size < 60_000
     samples = kept(tmp_path, 100)[0]["samples"]
     assert [sample["reward"] for sample in samples] == [0, 1, 2, 3, 8, 9, 10, 11]
@@ -93,7 +94,7 @@ def test_tensorboard_gets_each_value_at_its_step(tmp_path):
 WANDB_RUN = """
 import sys
 from pathlib import Path
-from slimerl.config.flags import parse
+from slimerl.compat.flags import parse
 from slimerl.tracking.tracker import Tracker
 
 config = parse(sys.argv[1:])

@@ -21,7 +21,7 @@ def _blocks(counts, indices):
 
 
 def _check_many():
-    from slimerl_megatron.attention import FLEX_BLOCK, Deal, block_tables
+    from slimerl_megatron.layers.attention import FLEX_BLOCK, ContextSplit, block_tables
 
     full_blocks = []
 
@@ -41,10 +41,10 @@ def _check_many():
             dense[np.ix_(path, path)] |= (
                 causal & ~np.tri(len(path), k=-window, dtype=bool) if window else causal
             )
-        for deal in (Deal(FLEX_BLOCK, cp, rank) for rank in range(cp)):
-            tables = block_tables(tree, deal, window or None)
+        for split in (ContextSplit(FLEX_BLOCK, cp, rank) for rank in range(cp)):
+            tables = block_tables(tree, split, window or None)
             partial, full, partial_by_key, full_by_key = (_blocks(*tables[i : i + 2]) for i in (0, 2, 4, 6))
-            mine = deal.mine(dense).reshape(len(full), FLEX_BLOCK, -1, FLEX_BLOCK)
+            mine = split.mine(dense).reshape(len(full), FLEX_BLOCK, -1, FLEX_BLOCK)
             assert (partial | full)[mine.any((1, 3))].all()  # nothing visible is left out
             assert mine.all((1, 3))[full].all()  # what skips the mask is all visible
             assert not (partial & full).any()
@@ -62,7 +62,7 @@ def test_the_tables_cover_the_dense_mask():
 
 
 def test_a_card_with_little_shared_memory_gets_smaller_tiles():
-    from slimerl_megatron.attention import flex_options
+    from slimerl_megatron.layers.attention import flex_options
 
     rtx_4090, a100, h100 = (flex_options(kib * 1024) for kib in (99, 163, 227))
     assert a100 == h100 == {"IS_DIVISIBLE": True}

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 from tests import oracle, ranks
 from tests.ranks import TP
 from tests.trainer import papers

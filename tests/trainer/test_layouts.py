@@ -2,9 +2,11 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 
+from slimerl.config.architecture import LayerSpec
 from tests import oracle, ranks, tiny
 from tests.ranks import CP, EP, PP, TP
 
@@ -117,3 +119,38 @@ def test_rope_scaling_past_position_200(tmp_path, scaling, nested):
         sample.rollout_log_probs = oracle.log_probs(network, sample, 0.7)[0].tolist()
     (step,) = ranks.train(model, "--rollout-temperature 0.7", [samples])
     assert step["train/train_rollout_logprob_abs_diff"] < 1e-5
+
+
+@pytest.mark.parametrize("layout", [f"{PP} --actor-num-gpus-per-node 4", f"{TP} --sequence-parallel"])
+def test_a_step_may_accumulate_in_several_calls(tiny_model, tmp_path, layout):
+    setup = ranks.set_up(tiny_model(), f"{layout} --micro-batch-size 1", 2)
+    ranks.on_ranks(
+        len(setup.plan.trainer.slots), ranks.train_on_this_rank, setup, ROLLOUTS, 0, tmp_path, None, (), 2
+    )
+    assert oracle.weight_error(oracle.grpo(tiny_model(), ROLLOUTS)[0], tmp_path) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "specs"),
+    [
+        (
+            "qwen3",
+            {
+                "use_sliding_window": True,
+                "sliding_window": 5,
+                "layer_types": ["full_attention", "sliding_attention"],
+            },
+            (LayerSpec(), LayerSpec(window=5)),
+        ),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, (LayerSpec(), LayerSpec(mlp="experts"))),
+    ],
+)
+def test_each_layer_follows_its_own_spec(tiny_model, tmp_path, family, fields, specs):
+    """No family's config.json may ask for this yet, so the specs are set by hand."""
+    mixed = tiny.model(tmp_path / "mixed", family, **fields)
+    setup = ranks.set_up(tiny_model(family), PP, 2, weights={"policy": mixed})
+    setup = replace(
+        setup, hf_folder=mixed, plan=replace(setup.plan, model=replace(setup.plan.model, layer_specs=specs))
+    )
+    ranks.on_ranks(2, ranks.train_on_this_rank, setup, ROLLOUTS, 0, tmp_path / "export")
+    assert oracle.weight_error(oracle.grpo(mixed, ROLLOUTS)[0], tmp_path / "export") < 1e-4

@@ -2,7 +2,7 @@
 
 import pytest
 
-from slimerl.errors import SlimerlError
+from slimerl.types.errors import SlimerlError
 from tests import oracle, ranks
 
 pytestmark = pytest.mark.e2e

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from slimerl.data.checkpoints import latest_folder, read_checkpoint
+from slimerl.checkpoint.folders import latest_folder, read_checkpoint
 from slimerl.data.dumps import load_dump
 from tests import oracle, ranks
 from tests.ranks import CP, EP, PP, TP
@@ -56,9 +56,9 @@ def _train_on_while_saving(setup, folder):
     """The background thread is held up until the weights have changed."""
     import threading
 
-    from slimerl_megatron.rank import Rank
+    from slimerl_megatron.trainer import MegatronTrainer
 
-    rank, changed = Rank(setup), threading.Event()
+    rank, changed = MegatronTrainer(setup), threading.Event()
     rank.saver.submit(changed.wait)
     rank.save(folder)
     for shard in rank.models["policy"].shards:

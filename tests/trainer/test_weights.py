@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from slimerl.data.checkpoints import TRACKER, latest_folder, read_checkpoint
-from slimerl.errors import UsageError
+from slimerl.checkpoint.folders import TRACKER, latest_folder, read_checkpoint
+from slimerl.types.errors import UsageError
 from tests import oracle, ranks
 from tests.ranks import EP, PP, TP
 from tests.tiny import VOCAB
@@ -126,20 +126,20 @@ def test_a_tied_head_on_disk_must_equal_the_embedding(tiny_model, tmp_path):
 
 
 def _load_with_one_slow_reader(setup):
-    from slimerl_megatron import hugging_face, rank
+    from slimerl_megatron import hugging_face, trainer
 
     def slowly(*args, load=hugging_face.load):
         time.sleep(torch.distributed.get_rank())
         load(*args)
         read.append(time.monotonic())
 
-    def learner(*args, real=rank.Learner):
+    def learner(*args, real=trainer.Learner):
         built.append(time.monotonic())
         return real(*args)
 
     read, built, everyone = [], [], [None, None]
-    hugging_face.load, rank.Learner = slowly, learner
-    rank.Rank(setup)
+    hugging_face.load, trainer.Learner = slowly, learner
+    trainer.MegatronTrainer(setup)
     torch.distributed.all_gather_object(everyone, (read[0], built[0]))
     return everyone
 
@@ -170,3 +170,18 @@ def test_a_save_is_planned_without_comparing_pairs_and_still_finds_a_hole():
     assert ranks.on_ranks(1, _plan_a_save, 0) == 48 * 128
     with pytest.raises(ValueError, match="the ranks hold 12192 elements of experts"):
         ranks.on_ranks(1, _plan_a_save, 1)
+
+
+def _buckets(setup):
+    from slimerl_megatron.trainer import MegatronTrainer
+
+    return [[name for name, _ in bucket] for bucket in MegatronTrainer(setup).buckets()]
+
+
+def test_the_tensors_of_a_unit_share_a_bucket_however_small(tiny_model):
+    buckets = ranks.on_ranks(
+        2, _buckets, ranks.set_up(tiny_model("qwen3_moe"), f"{PP} --update-weight-buffer-size 1", 1)
+    )
+    assert [f"model.layers.1.self_attn.{x}_proj.weight" for x in "kqv"] in buckets
+    assert [f"model.layers.0.mlp.experts.3.{x}_proj.weight" for x in ("gate", "up")] in buckets
+    assert max(map(len, buckets)) == 3

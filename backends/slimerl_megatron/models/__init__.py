@@ -1,7 +1,7 @@
 """The supported families, by config.json's model_type. Imports no torch, so that a dry run is quick."""
 
 from slimerl.config.architecture import Architecture
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama, mistral, qwen2, qwen3, qwen3_moe
 from slimerl_megatron.models.family import ConfigJson, require
 

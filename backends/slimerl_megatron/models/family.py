@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from slimerl.config.architecture import Architecture
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
 
 type ConfigJson = dict[str, Any]
 
 
-class Cut(enum.Enum):
+class Sharding(enum.Enum):
     """How Hugging Face tensors become one Megatron parameter, and how TP divides it."""
 
     WHOLE = enum.auto()  # every rank holds all of it
@@ -26,8 +26,9 @@ class Weight:
     """A row of a family's table. Names may contain {layer}, and Hugging Face's also {expert}."""
 
     megatron: str
-    cut: Cut
-    hugging_face: tuple[str, ...]
+    sharding: Sharding
+    hugging_face: tuple[str, ...]  # an engine receives these together, in one bucket
+    unit: str = ""  # rows of a layer that name the same unit travel together too
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ class Family:
     weights: tuple[Weight, ...]
 
 
-def in_layer(megatron: str, cut: Cut, *hugging_face: str) -> Weight:
+def in_layer(megatron: str, sharding: Sharding, *hugging_face: str) -> Weight:
     names = tuple("model.layers.{layer}." + name for name in hugging_face)
-    return Weight("decoder.layers.{layer}." + megatron, cut, names)
+    return Weight("decoder.layers.{layer}." + megatron, sharding, names)
 
 
 def require(config: ConfigJson, **supported: Any) -> None:

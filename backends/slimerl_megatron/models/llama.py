@@ -1,10 +1,13 @@
 """Llama 2 and 3, and SmolLM2. The other families are told as differences from it."""
 
-from slimerl.config.architecture import Architecture
-from slimerl_megatron.models.family import ConfigJson, Cut, Family, Weight, in_layer, read_rope, require
+from typing import Any
+
+from slimerl.config.architecture import Architecture, LayerSpec
+from slimerl_megatron.models.family import ConfigJson, Family, Sharding, Weight, in_layer, read_rope, require
 
 
-def describe(config: ConfigJson) -> Architecture:
+def describe(config: ConfigJson, **layer: Any) -> Architecture:
+    """`layer` holds the fields in which every layer's spec differs from Llama's."""
     require(config, hidden_act="silu", attention_bias=False, mlp_bias=False, partial_rotary_factor=1.0)
     require(config, quantization_config=None, rope_interleaved=False, use_sliding_window=False)
     require(config, dual_chunk_attention_config=None, is_causal=True)
@@ -13,7 +16,7 @@ def describe(config: ConfigJson) -> Architecture:
     heads = config["num_attention_heads"]
     return Architecture(
         family=config["model_type"],
-        layers=config["num_hidden_layers"],
+        layer_specs=(LayerSpec(**layer),) * config["num_hidden_layers"],
         hidden=config["hidden_size"],
         ffn=config["intermediate_size"],
         heads=heads,
@@ -29,17 +32,19 @@ def describe(config: ConfigJson) -> Architecture:
 
 
 TRUNK = (
-    Weight("embedding.word_embeddings.weight", Cut.VOCAB, ("model.embed_tokens.weight",)),
-    in_layer("self_attention.linear_qkv.layer_norm_weight", Cut.WHOLE, "input_layernorm.weight"),
-    in_layer("self_attention.linear_qkv.weight", Cut.QKV, *(f"self_attn.{x}_proj.weight" for x in "qkv")),
-    in_layer("self_attention.linear_proj.weight", Cut.COLUMNS, "self_attn.o_proj.weight"),
-    Weight("decoder.final_layernorm.weight", Cut.WHOLE, ("model.norm.weight",)),
-    Weight("output_layer.weight", Cut.VOCAB, ("lm_head.weight",)),
+    Weight("embedding.word_embeddings.weight", Sharding.VOCAB, ("model.embed_tokens.weight",)),
+    in_layer("self_attention.linear_qkv.layer_norm_weight", Sharding.WHOLE, "input_layernorm.weight"),
+    in_layer(
+        "self_attention.linear_qkv.weight", Sharding.QKV, *(f"self_attn.{x}_proj.weight" for x in "qkv")
+    ),
+    in_layer("self_attention.linear_proj.weight", Sharding.COLUMNS, "self_attn.o_proj.weight"),
+    Weight("decoder.final_layernorm.weight", Sharding.WHOLE, ("model.norm.weight",)),
+    Weight("output_layer.weight", Sharding.VOCAB, ("lm_head.weight",)),
 )
 MLP = (
-    in_layer("mlp.linear_fc1.layer_norm_weight", Cut.WHOLE, "post_attention_layernorm.weight"),
-    in_layer("mlp.linear_fc1.weight", Cut.ROWS, "mlp.gate_proj.weight", "mlp.up_proj.weight"),
-    in_layer("mlp.linear_fc2.weight", Cut.COLUMNS, "mlp.down_proj.weight"),
+    in_layer("mlp.linear_fc1.layer_norm_weight", Sharding.WHOLE, "post_attention_layernorm.weight"),
+    in_layer("mlp.linear_fc1.weight", Sharding.ROWS, "mlp.gate_proj.weight", "mlp.up_proj.weight"),
+    in_layer("mlp.linear_fc2.weight", Sharding.COLUMNS, "mlp.down_proj.weight"),
 )
 
 FAMILY = Family("LlamaForCausalLM", describe, TRUNK + MLP)

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from slimerl.config.architecture import Architecture
 from slimerl_megatron.models import llama
-from slimerl_megatron.models.family import ConfigJson, Cut, Family, in_layer
+from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer
 
 
 def describe(config: ConfigJson) -> Architecture:
     return replace(llama.describe(config | {"attention_bias": None}), qkv_bias=True)
 
 
-BIAS = in_layer("self_attention.linear_qkv.bias", Cut.QKV, *(f"self_attn.{x}_proj.bias" for x in "qkv"))
+BIAS = in_layer("self_attention.linear_qkv.bias", Sharding.QKV, *(f"self_attn.{x}_proj.bias" for x in "qkv"))
 
 FAMILY = Family("Qwen2ForCausalLM", describe, (*llama.TRUNK, *llama.MLP, BIAS))

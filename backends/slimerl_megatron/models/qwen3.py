@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from slimerl.config.architecture import Architecture
 from slimerl_megatron.models import llama
-from slimerl_megatron.models.family import ConfigJson, Cut, Family, in_layer
+from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer
 
 
 def describe(config: ConfigJson) -> Architecture:
@@ -12,8 +12,8 @@ def describe(config: ConfigJson) -> Architecture:
 
 
 QK_NORMS = (
-    in_layer("self_attention.q_layernorm.weight", Cut.WHOLE, "self_attn.q_norm.weight"),
-    in_layer("self_attention.k_layernorm.weight", Cut.WHOLE, "self_attn.k_norm.weight"),
+    in_layer("self_attention.q_layernorm.weight", Sharding.WHOLE, "self_attn.q_norm.weight"),
+    in_layer("self_attention.k_layernorm.weight", Sharding.WHOLE, "self_attn.k_norm.weight"),
 )
 
 FAMILY = Family("Qwen3ForCausalLM", describe, llama.TRUNK + llama.MLP + QK_NORMS)

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from slimerl.config.architecture import Architecture
 from slimerl_megatron.models import llama, qwen3
-from slimerl_megatron.models.family import ConfigJson, Cut, Family, in_layer, require
+from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer, require
 
 
 def describe(config: ConfigJson) -> Architecture:
     require(config, decoder_sparse_step=1, mlp_only_layers=[])
     return replace(
-        llama.describe(config),
+        llama.describe(config, mlp="experts"),
         qk_norm=True,
         experts=config.get("num_local_experts") or config["num_experts"],
         experts_per_token=config["num_experts_per_tok"],
@@ -21,12 +21,12 @@ def describe(config: ConfigJson) -> Architecture:
 
 EXPERT = "mlp.experts.{expert}."
 EXPERTS = (
-    in_layer("pre_mlp_layernorm.weight", Cut.WHOLE, "post_attention_layernorm.weight"),
-    in_layer("mlp.router.weight", Cut.WHOLE, "mlp.gate.weight"),
+    in_layer("pre_mlp_layernorm.weight", Sharding.WHOLE, "post_attention_layernorm.weight"),
+    in_layer("mlp.router.weight", Sharding.WHOLE, "mlp.gate.weight"),
     in_layer(
-        "mlp.experts.linear_fc1.weight", Cut.ROWS, EXPERT + "gate_proj.weight", EXPERT + "up_proj.weight"
+        "mlp.experts.linear_fc1.weight", Sharding.ROWS, EXPERT + "gate_proj.weight", EXPERT + "up_proj.weight"
     ),
-    in_layer("mlp.experts.linear_fc2.weight", Cut.COLUMNS, EXPERT + "down_proj.weight"),
+    in_layer("mlp.experts.linear_fc2.weight", Sharding.COLUMNS, EXPERT + "down_proj.weight"),
 )
 
-FAMILY = Family("Qwen3MoeForCausalLM", describe, llama.TRUNK + qwen3.QK_NORMS + EXPERTS)
+FAMILY = Family("Qwen3MoeForCausalLM", describe, llama.TRUNK + llama.MLP + qwen3.QK_NORMS + EXPERTS)

@@ -17,13 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from slimerl.cluster.network import open_store
+from slimerl.system.network import open_store
 from slimerl_megatron.device import synchronize
 
 DRAIN_SECONDS = 60  # for a broadcast that the engine has already acknowledged
 
 
-class Link:
+class BroadcastGroup:
     def __init__(
         self, name: str, address: str, receivers: int, device: torch.device, timeout: timedelta
     ) -> None:

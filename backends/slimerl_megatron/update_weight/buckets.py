@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from slimerl.backend import TensorInfo
+from slimerl.types.trainer import TensorInfo
 from slimerl_megatron.device import synchronize
 from slimerl_megatron.shards import Shard
 from slimerl_megatron.update_weight.ipc import Shareable
@@ -20,22 +21,31 @@ class Buckets:
         self.dtype, self.device = shards[0].data.dtype, shards[0].data.device
         self.pieces, mine = defaultdict(list), set()
         for shard in shards:
+            unit = (
+                shard.expert is not None,
+                shard.weight.unit or shard.weight.megatron,
+                shard.layer,
+                shard.expert,
+            )
             for piece in () if shard.copy else shard.hugging_face():
                 self.pieces[piece.name].append(piece)
-                mine.add((shard.expert is not None, piece.name, piece.shape))
-        everyone: list[set[tuple[bool, str, tuple[int, ...]]]] = [set()] * dist.get_world_size()
+                mine.add((piece.name, piece.shape, unit))
+        everyone: list[set[Any]] = [set()] * dist.get_world_size()
         dist.all_gather_object(everyone, mine, host_group)
+        units = defaultdict(list)
+        for name, shape, unit in sorted(set().union(*everyone), key=lambda each: (each[2][0], each[0])):
+            units[unit].append((name, shape))
 
         self.contents: list[list[TensorInfo]] = []
         self.of_experts: list[bool] = []
         self.sizes: list[int] = []  # in bytes
-        for expert, name, shape in sorted(set().union(*everyone)):
-            needed = math.prod(shape) * self.dtype.itemsize
+        for (expert, *_), tensors in units.items():  # a unit is never divided
+            needed = sum(math.prod(shape) for _, shape in tensors) * self.dtype.itemsize
             if not self.contents or expert != self.of_experts[-1] or self.sizes[-1] + needed > size:
                 self.contents.append([])
                 self.of_experts.append(expert)
                 self.sizes.append(0)
-            self.contents[-1].append((name, shape))
+            self.contents[-1] += tensors
             self.sizes[-1] += needed
         self.buffers: dict[int, Shareable] = {}  # two: one is sent while the other fills
 
@@ -63,7 +73,7 @@ class Buckets:
             self.flat(bucket).zero_()
         for name, tensor in self.tensors(bucket).items():
             for piece in self.pieces.get(name, ()):
-                tensor[piece.box].view(piece.data.shape).copy_(piece.data)
+                tensor[piece.region].view(piece.data.shape).copy_(piece.data)
         if group.size() > 1:
             dist.all_reduce(self.flat(bucket), group=group)
         synchronize(self.device)

@@ -1,14 +1,14 @@
 from pathlib import Path
 from typing import Any
 
-from slimerl.config.checks import longest_context
+from slimerl.compat.plugins import hook
 from slimerl.config.hub import local_folder, read_architecture
 from slimerl.config.options import DataOptions
 from slimerl.data.prompts import PromptSet
-from slimerl.data.sample import Group
 from slimerl.data.source import PromptSource, take_oldest
 from slimerl.data.tokenizer import load_tokenizer
-from slimerl.plugins import hook
+from slimerl.plan.checks import longest_context
+from slimerl.types.sample import Group
 
 
 class RolloutDataSourceWithBuffer(PromptSource):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from slimerl.data.sample import Sample
-from slimerl.rollout.teacher import teacher_log_probs, teacher_request
+from slimerl.engine.teacher import teacher_log_probs, teacher_request
+from slimerl.types.sample import Sample
 
 from ..utils.http_utils import post
 

@@ -1,9 +1,9 @@
 from typing import Any
 
 from slimerl.data.conversation import supervised_tokens
-from slimerl.data.sample import Group, Sample, Status
 from slimerl.data.tokenizer import load_tokenizer
-from slimerl.errors import UsageError
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Group, Sample, Status
 
 
 def generate_rollout(args: Any, rollout_id: int, data_source: Any, evaluation: bool = False) -> list[Group]:

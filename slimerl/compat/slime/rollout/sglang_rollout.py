@@ -2,18 +2,22 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from slimerl.compat import hooks
 from slimerl.compat.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, evaluation_data
-from slimerl.data.ledger import Ledger, RolloutSource
-from slimerl.data.sample import Group, Sample
+from slimerl.data.pending import PendingGroups, RolloutSource
 from slimerl.data.tokenizer import load_tokenizer
-from slimerl.errors import SlimerlError
-from slimerl.rollout import episode
-from slimerl.rollout.attempt import generate_trajectory
-from slimerl.rollout.dispatcher import TICKET, Ticket
-from slimerl.rollout.manager import RolloutManager, running_manager
-from slimerl.rollout.threads import on_loop
+from slimerl.rollout.collector import Collector
+from slimerl.rollout.context import CONTEXT, Context, current_context
+from slimerl.rollout.episode import Episode, generate_trajectory
+from slimerl.rollout.evaluation import evaluate_sets
+from slimerl.rollout.scoring import score
+from slimerl.system.concurrency import on_loop
+from slimerl.types.engine import sampling_params
+from slimerl.types.errors import SlimerlError
+from slimerl.types.sample import Group, Sample
 
 from ..utils.async_utils import run
 from ..utils.misc import SingletonMeta
@@ -21,17 +25,18 @@ from ..utils.misc import SingletonMeta
 
 class _OneForEachRun(SingletonMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls in cls._instances and cls._instances[cls]._run is not running_manager():
+        this_run = context.pending if (context := current_context()) else None
+        if cls in cls._instances and cls._instances[cls]._run is not this_run:
             del cls._instances[cls]
         state = super().__call__(*args, **kwargs)
-        state._run = running_manager()
+        state._run = this_run
         return state
 
 
 class GenerateState(metaclass=_OneForEachRun):
     def __init__(self, args: Any) -> None:
         self.args, self.tokenizer, self.processor = args, load_tokenizer(args.hf_checkpoint), None
-        self.sampling_params = episode.sampling_params(args)
+        self.sampling_params = sampling_params(args)
         engines = max((args.rollout_num_gpus or 1) // args.rollout_num_gpus_per_engine, 1)
         self.semaphore = asyncio.Semaphore(args.sglang_server_concurrency * engines)
         self._aborted = False
@@ -39,8 +44,7 @@ class GenerateState(metaclass=_OneForEachRun):
     @property
     def aborted(self) -> bool:
         """Whether the caller's own rollout is over. Several may be running."""
-        ticket = TICKET.get(None)
-        return self._aborted or bool(ticket and ticket.scope.aborted)
+        return self._aborted or bool((context := current_context()) and context.aborted)
 
     @aborted.setter
     def aborted(self, value: bool) -> None:
@@ -52,37 +56,31 @@ class GenerateState(metaclass=_OneForEachRun):
 
 async def generate(args: Any, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
     """One model turn."""
-    manager = _manager()
+    context = _context()
 
     async def turn() -> Sample:
-        episode.SETTING.set(episode.SETTING.get(manager.recipe.setting))
-        await episode.Episode(sample, sampling_params).generate()
+        CONTEXT.set(context)
+        await Episode(sample, sampling_params).generate()
         return sample
 
-    return await on_loop(manager.loop, turn())
+    return await on_loop(context.loop, turn())
 
 
 async def generate_and_rm(
     args: Any, sample: Sample, sampling_params: dict[str, Any], evaluation: bool = False
 ) -> Sample | Group:
     """A trajectory and, except under --group-rm, its reward."""
-    manager = _manager()
-    recipe = replace(
-        manager.recipe,
-        args=args,
-        sampling=sampling_params,
-        generate_path=args.custom_generate_function_path,
-        evaluation=evaluation,
-    )
+    context, path = _context(), args.custom_generate_function_path
+    own = replace(context.hooks, generate=partial(hooks.generate, args))
+    context = replace(context, hooks=own, sampling=sampling_params, generate_path=path, evaluation=evaluation)
 
     async def make() -> Group:
-        scope = TICKET.get(Ticket()).scope
-        pieces = [sample] if sample.finished else await generate_trajectory(sample, recipe, scope)
-        if not recipe.score_by_group:
-            await recipe.score([piece for piece in pieces if piece.finished])
+        pieces = [sample] if sample.finished else await generate_trajectory(sample, context)
+        if not context.config.reward.group_rm:
+            await score(context, [piece for piece in pieces if piece.finished])
         return pieces
 
-    pieces = await on_loop(manager.loop, make())
+    pieces = await on_loop(context.loop, make())
     return pieces[0] if len(pieces) == 1 else pieces
 
 
@@ -90,23 +88,23 @@ def generate_rollout(
     args: Any, rollout_id: int, data_source: Any, evaluation: bool = False
 ) -> RolloutFnTrainOutput | RolloutFnEvalOutput:
     """It follows the run's options, not changes to `args`."""
-    manager = _manager()
-    if _is_running_here(manager.loop):
+    context = _context()
+    if _is_running_here(context.loop):
         raise SlimerlError("generate_rollout blocks, so the function that calls it must be a plain `def`")
     if evaluation:
-        results = run(on_loop(manager.loop, manager.evaluate_sets()))
-        keys = {spec.name: spec.reward_key for spec, _ in manager.eval_sets}
+        results = run(on_loop(context.loop, evaluate_sets(context)))
+        keys = {spec.name: spec.reward_key for spec, _ in context.eval_sets}
         return RolloutFnEvalOutput(evaluation_data(results, keys))
-    ledger = manager.ledger if isinstance(data_source, RolloutSource) else Ledger(data_source)
-    rollout = run(on_loop(manager.loop, manager.collect(rollout_id, ledger)))
+    pending = context.pending if isinstance(data_source, RolloutSource) else PendingGroups(data_source)
+    rollout = run(on_loop(context.loop, Collector(context, pending, rollout_id).collect()))
     return RolloutFnTrainOutput(rollout.groups, rollout.metrics)
 
 
-def _manager() -> RolloutManager:
-    manager = running_manager()
-    if not manager or not manager.dispatcher:
+def _context() -> Context:
+    context = current_context()
+    if not context or not context.dispatcher:
         raise SlimerlError("slime.rollout.sglang_rollout works only in the driver of a run that has engines")
-    return manager
+    return context
 
 
 def _is_running_here(loop: asyncio.AbstractEventLoop) -> bool:

@@ -2,7 +2,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from slimerl.rollout.threads import side_loop
+from slimerl.system.concurrency import side_loop
 
 
 def run[T](coroutine: Coroutine[Any, Any, T]) -> T:

@@ -1,6 +1,6 @@
 from typing import Any
 
-from slimerl.plugins import load_function
+from slimerl.compat.plugins import load_function
 
 __all__ = ["SingletonMeta", "load_function"]
 

@@ -1,3 +1,3 @@
-from slimerl.data.sample import Sample
+from slimerl.types.sample import Sample
 
 __all__ = ["Sample"]

@@ -1,8 +1,8 @@
 from dataclasses import replace
 from typing import Any
 
-from slimerl.data.sample import Group
 from slimerl.rollout.filters import DynamicFilterOutput, check_reward_nonzero_std
+from slimerl.types.sample import Group
 
 __all__ = ["check_reward_nonzero_std", "check_reward_nonzero_std_with_fallback"]
 

@@ -1,0 +1,242 @@
+"""One rank of the trainer: holds its models, and answers slimerl's TrainerRank protocol."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from slimerl.config.architecture import Architecture
+from slimerl.config.hub import read_architecture
+from slimerl.plan.setup import TrainerSetup
+from slimerl.types.batch import MicroBatch
+from slimerl.types.errors import writing
+from slimerl.types.trainer import Part, PassResult, Role, Step, TensorInfo
+from slimerl_megatron import checkpoint, device, hugging_face
+from slimerl_megatron.layers.rope import Rope
+from slimerl_megatron.model import build_model
+from slimerl_megatron.objectives import Objectives
+from slimerl_megatron.offload import Offloader
+from slimerl_megatron.optimizer import Learner, distribute
+from slimerl_megatron.packed import PackedBatch
+from slimerl_megatron.passes import run_pass
+from slimerl_megatron.shards import Shard, shards
+from slimerl_megatron.update_weight.broadcast import BroadcastGroup
+from slimerl_megatron.update_weight.buckets import Buckets
+
+
+@dataclass
+class Model:
+    architecture: Architecture
+    network: Any
+    rope: Rope
+    shards: list[Shard]
+    learner: Learner | None
+
+
+class MegatronTrainer:
+    def __init__(self, setup: TrainerSetup) -> None:
+        assert setup.plan.trainer
+        self.setup, self.config, self.plan = setup, setup.config, setup.plan.trainer
+        self.device = device.select(setup.plan.device)
+        self.timeout = timedelta(minutes=self.config.faults.distributed_timeout_minutes)
+        sizes = {name: size for name, size in self.plan.parallel if name.endswith("_parallel_size")}
+        parallel_state.initialize_model_parallel(
+            **sizes, distributed_timeout_minutes=self.timeout.total_seconds() / 60
+        )
+        self.save_group = dist.new_group(
+            backend="gloo", timeout=timedelta(seconds=self.config.faults.trainer_timeout)
+        )
+        self._seed(0)
+        setup.hooks.start()
+        self.models = {role: self._load(role, folder) for role, folder in setup.weights.items()}
+        self.learners = {role: model.learner for role, model in self.models.items() if model.learner}
+        self.gathered = Buckets(
+            self.models["policy"].shards, self.config.weights.update_weight_buffer_size, self.save_group
+        )
+        self.offloader = self._offloader() if self.plan.offload else None
+        self.writers = {
+            role: checkpoint.Writer(model.shards, model.learner, not self.config.checkpoint.no_save_optim)
+            for role, model in self.models.items()
+            if model.learner or (role == "reference" and self.config.model.ref_update_interval)
+        }
+        self.saver, self.saving = ThreadPoolExecutor(1), list[Future[None]]()
+        self.broadcasts: dict[str, BroadcastGroup] = {}
+        self.routes: dict[tuple[int, ...], dict[int, Tensor]] = {}  # recorded, by step and sequences
+        self.policy_steps = 0
+        self.trace: torch.profiler.profile | None = None
+        self.start_peak = {"start_" + name: x for name, x in device.take_peak_memory(self.device).items()}
+
+    def data_parallel_rank(self) -> int:
+        return parallel_state.get_data_parallel_rank()
+
+    def score(self, role: Role, step: Step, batches: list[MicroBatch]) -> PassResult:
+        model, objectives = self.models[role], self._objectives(role, step)
+        if not step.probe:
+            self.setup.hooks.before_score(role, model.network)
+        objective = objectives.values if role == "critic" else objectives.log_probs
+        return run_pass(model.network, self._pack(role, step, batches), len(batches), objective, train=False)
+
+    def begin(self, role: Role, step: Step) -> None:
+        learner = self.learners[role]
+        self._seed(step.number)
+        learner.begin(step.number)
+        self.setup.hooks.before_step(step, learner.ddp, learner.optimizer, learner.scheduler)
+        self.policy_steps += role == "policy"
+        # The first step compiles, so it is traced only if there is no other.
+        traced = role == "policy" and self.policy_steps == min(2, self.setup.total_steps)
+        if self.config.debug.profile and traced:
+            self.trace = torch.profiler.profile()
+            self.trace.start()
+
+    def accumulate(self, role: Role, step: Step, batches: list[MicroBatch]) -> PassResult:
+        objectives, custom = self._objectives(role, step), self.config.algorithm.loss_type == "custom_loss"
+        objective = objectives.custom if custom else objectives.policy
+        objective = objectives.values if role == "critic" else objective
+        packed = self._pack(role, step, batches)
+        return run_pass(self.learners[role].ddp, packed, len(batches), objective, train=True)
+
+    def step(self, role: Role, step: Step) -> PassResult:
+        stats = self.learners[role].step() | device.take_peak_memory(self.device) | self.start_peak
+        self.start_peak = {}
+        device.synchronize(self.device)
+        if trace := self.trace:
+            self.trace = None
+            trace.stop()
+            with writing(path := self.setup.run_dir / f"trace-rank-{dist.get_rank()}.json"):
+                trace.export_chrome_trace(str(path))
+        if role == "policy":
+            self.routes = {key: routes for key, routes in self.routes.items() if key[0] > step.number}
+        return PassResult(stats=stats)
+
+    @torch.no_grad()
+    def refresh_reference(self) -> None:
+        for old, new in zip(self.models["reference"].shards, self.models["policy"].shards, strict=True):
+            old.data.copy_(new.data)
+
+    def offload(self, parts: list[Part]) -> None:
+        for part in parts:
+            assert self.offloader
+            self.offloader.offload(part)
+        torch.cuda.empty_cache()
+
+    def onload(self, parts: list[Part]) -> None:
+        for part in parts:
+            assert self.offloader
+            self.offloader.onload(part)
+
+    def save(self, folder: Path) -> None:
+        background = self.config.checkpoint.async_save
+        for role, writer in self.writers.items():
+            write = writer.prepare(folder if role == "policy" else folder / role, self.save_group, background)
+            if background:
+                self.saving.append(self.saver.submit(write))
+            else:
+                write()
+
+    def finish_save(self, wait: bool) -> bool:
+        while self.saving and (wait or self.saving[0].done()):
+            self.saving.pop(0).result()
+        return not self.saving
+
+    def export(self, folder: Path) -> None:
+        buckets = self.gathered.stream()
+        if dist.get_rank() == 0:
+            count, setup = len(self.gathered.contents), self.setup
+            hugging_face.export(buckets, count, setup.hf_folder, folder, setup.end_token)
+        for _ in buckets:  # the other ranks only take part in gathering
+            pass
+        self.gathered.release()
+
+    def buckets(self) -> list[list[TensorInfo]]:
+        return self.gathered.contents
+
+    def stage(self, bucket: int, share_as: int | None) -> str | None:
+        for broadcast in self.broadcasts.values():
+            broadcast.wait(bucket % 2)
+        self.gathered.gather(bucket)
+        if share_as is None:
+            return None
+        return self.gathered.buffer(bucket).handle(self.gathered.tensors(bucket), share_as)
+
+    def unstage(self) -> None:
+        for broadcast in self.broadcasts.values():
+            broadcast.wait(0)
+            broadcast.wait(1)
+        self.gathered.release()
+
+    def open_broadcast(self, name: str, address: str, receivers: int) -> int:
+        self.broadcasts[name] = BroadcastGroup(name, address, receivers, self.device, self.timeout)
+        return self.broadcasts[name].port
+
+    def send(self, name: str, bucket: int) -> None:
+        self.broadcasts[name].send(bucket % 2, self.gathered.flat(bucket))
+
+    def close_broadcast(self, name: str) -> None:
+        self.broadcasts.pop(name).close()
+
+    def _load(self, role: Role, folder: Path) -> Model:
+        setup, options = self.setup, self.config.optimizer
+        hugging = (folder / "config.json").exists()
+        architecture = read_architecture(folder) if hugging and role == "teacher" else setup.plan.model
+        dtype = getattr(torch, setup.plan.dtype)
+        network = build_model(architecture, self.config, self.plan.parallel, dtype, critic=role == "critic")
+        ddp = distribute(network) if role in ("policy", "critic") else None
+        for parameter in network.parameters():
+            parameter.data.zero_()  # the vocabulary's padding is in no checkpoint
+        model = Model(
+            architecture, network, Rope(architecture, self.device), shards(network, architecture), None
+        )
+        (hugging_face.load if hugging else checkpoint.load_weights)(model.shards, folder)
+        self._wait_for_readers()
+        if ddp:
+            lr = options.critic_lr if role == "critic" and options.critic_lr is not None else options.lr
+            model.learner = Learner(ddp, options, lr, setup.total_steps, self.plan.optimizer_on_host)
+            if role in setup.resumed:
+                checkpoint.load_optimizer(model.shards, model.learner, folder)
+                self._wait_for_readers()
+        return model
+
+    def _wait_for_readers(self) -> None:
+        """A slow disk has --trainer-timeout. Megatron's next collective would have a far shorter deadline."""
+        dist.barrier(self.save_group)
+
+    def _offloader(self) -> Offloader:
+        learners = self.learners.values()
+        tensors = {
+            "weights": [shard.data for model in self.models.values() for shard in model.shards],
+            "optimizer": [
+                x for learner in learners for _, _, state in learner.owned() for x in state.values()
+            ],
+            "gradients": [buffer for learner in learners for buffer in learner.gradients()],
+        }
+        return Offloader(tensors, self.plan.keep_host_buffers)
+
+    def _objectives(self, role: Role, step: Step) -> Objectives:
+        model = self.models[role]
+        # A teacher's distribution and SFT's targets were not sampled at our temperature.
+        sampled = role != "teacher" and self.config.algorithm.loss_type != "sft_loss"
+        temperature = self.config.sampling.rollout_temperature if sampled else 1.0
+        return Objectives(self.setup, model.network, model.architecture.vocab, temperature, step)
+
+    def _pack(self, role: Role, step: Step, batches: list[MicroBatch]) -> Iterator[PackedBatch]:
+        model, algorithm = self.models[role], self.config.algorithm
+        for sequences in batches:
+            batch = PackedBatch(sequences, model.architecture, self.plan, model.rope, self.device)
+            if role == "policy" and algorithm.use_rollout_routing_replay:
+                batch.params.routes = batch.engine_routes(model.architecture)
+            elif role == "policy" and algorithm.use_routing_replay and not step.probe:
+                batch.params.routes = self.routes.setdefault((step.number, *(s.index for s in sequences)), {})
+            yield batch
+
+    def _seed(self, step: int) -> None:
+        """From the step's number, so that a resume needs no random state."""
+        tensor = parallel_state.get_tensor_model_parallel_group()
+        value = hash((self.config.model.seed, step, dist.get_rank() // tensor.size())) % 2**31
+        device.seed(value, self.device, tensor.rank() if self.plan.parallel.sequence_parallel else 0)

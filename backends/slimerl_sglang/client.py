@@ -1,0 +1,163 @@
+"""Every SGLang route that slimerl uses, behind its EngineClient protocol. Imports nothing of SGLang."""
+
+import asyncio
+import json
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import numpy as np
+import simdjson
+from yarl import URL
+
+from slimerl.types.engine import Json, MemoryTag
+from slimerl.types.errors import EngineGone, EngineRefused, EngineUnavailable
+from slimerl.types.trainer import TensorInfo
+
+BUCKET: Json = {"load_format": "flattened_bucket", "flush_cache": False}
+SAMPLED_META = ("finish_reason", "weight_version", "prompt_tokens", "cached_tokens", "routed_experts")
+TRY_SECONDS = 5  # for a call whose failure changes nothing
+
+
+class SGLangClient:
+    def __init__(self, address: str, key: str | None, control_seconds: float) -> None:
+        url = URL(address if "://" in address else f"http://{address}")
+        url = url.with_path(url.path.rstrip("/").removesuffix("/generate"), keep_query=True)  # as in --rm-url
+        self._base, self._query = url.with_query(None), url.query
+        self.url = str(self._base.with_user(None)).rstrip("/")  # fit to be shown
+        self.control_calls = 0  # that are open
+        self._control_seconds, self._parser = control_seconds, simdjson.Parser()
+        self._session = aiohttp.ClientSession(
+            # The server drops idle connections after 5 s; reusing one at that moment would fail.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            headers={"Authorization": f"Bearer {key}"} if key and not url.user else None,
+            timeout=aiohttp.ClientTimeout(total=None),
+        )
+
+    async def call(
+        self,
+        route: str,
+        body: Any = None,
+        seconds: float | None = None,
+        read: Callable[[bytes], Any] = json.loads,
+        **query: Any,
+    ) -> Any:
+        """A POST if there is a body, else a GET. Proxy variables are ignored.
+
+        A call with no `seconds` of its own is a control call, behind which the engine's scheduler may wait.
+        """
+        if self._session.closed:
+            raise EngineUnavailable(f"{self.url} was given up")
+        control, seconds = seconds is None, seconds or self._control_seconds
+        url = (self._base / route.removeprefix("/")).with_query({**self._query, **query})
+        self.control_calls += control
+        try:
+            async with (
+                asyncio.timeout(seconds),
+                self._session.request("GET" if body is None else "POST", url, json=body) as reply,
+            ):
+                if reply.status == 200:
+                    content = await reply.read()
+                    is_json = reply.content_type == "application/json"
+                    return read(content) if is_json else content
+                problem = f"{self.url}{route} answered {reply.status}: {(await reply.text())[:500]}"
+        except TimeoutError:
+            raise EngineUnavailable(
+                f"{self.url}{route} did not answer within {round(seconds, 1):g} s"
+            ) from None
+        except (aiohttp.ClientError, ValueError) as error:
+            gone = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
+            raise (EngineGone if gone else EngineUnavailable)(
+                f"{self.url}{route}: {error or type(error).__name__}"
+            ) from None
+        finally:
+            self.control_calls -= control
+        if reply.status >= 500 or reply.status in (408, 429):
+            raise EngineUnavailable(problem)
+        raise EngineRefused(problem, reply.status)
+
+    async def generate(self, request: Json, seconds: float | None = None) -> Json:
+        return await self.call("/generate", request, seconds)
+
+    async def sample(self, request: Json, seconds: float | None = None) -> Json:
+        return await self.call("/generate", request, seconds, partial(_read_sampled, self._parser))
+
+    async def abort(self, request_id: str | None) -> None:
+        await self.call(
+            "/abort_request", {"rid": request_id} if request_id else {"abort_all": True}, TRY_SECONDS
+        )
+
+    async def flush(self) -> None:
+        await self.call("/flush_cache", {}, timeout=min(60, int(self._control_seconds)))
+
+    async def check_health(self, busy: bool, seconds: float) -> None:
+        # /server_info passes through the scheduler and is safe at any time. /health_generate covers the
+        # detokenizer too, but generates if nothing else does, which an offloaded engine cannot.
+        await self.call("/health_generate" if busy else "/server_info", seconds=seconds)
+
+    async def server_info(self, seconds: float) -> Json:
+        return await self.call("/server_info", seconds=seconds)
+
+    async def model_info(self) -> Json:
+        return await self.call("/model_info")
+
+    async def release(self, tags: list[MemoryTag]) -> None:
+        await self.flush()
+        await self.call("/release_memory_occupation", {"tags": tags})
+
+    async def resume(self, tags: list[MemoryTag]) -> None:
+        await self.call("/resume_memory_occupation", {"tags": tags})
+
+    async def join_group(self, name: str, address: str, port: int, ranks: int, backend: str) -> None:
+        group = {"group_name": name, "rank_offset": 1, "world_size": ranks + 1, "backend": backend}
+        await self.call(
+            "/init_weights_update_group", group | {"master_address": address, "master_port": port}
+        )
+
+    async def leave_group(self, name: str) -> None:
+        await self.call("/destroy_weights_update_group", {"group_name": name}, TRY_SECONDS)
+
+    async def update_from_handles(self, handles: Sequence[str | None]) -> None:
+        await self.call("/update_weights_from_tensor", BUCKET | {"serialized_named_tensors": handles})
+
+    async def update_from_group(self, name: str, tensors: list[TensorInfo], dtype: str) -> None:
+        names, shapes = zip(*tensors, strict=True)
+        body = {"names": names, "shapes": shapes, "dtypes": [dtype] * len(names), "group_name": name}
+        await self.call("/update_weights_from_distributed", BUCKET | body)
+
+    async def update_from_disk(self, folder: Path) -> None:
+        body = {"model_path": str(folder), "load_format": "safetensors", "flush_cache": False}
+        await self.call("/update_weights_from_disk", body)
+
+    async def set_version(self, version: int) -> None:
+        await self.call("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
+        if (reported := (await self.model_info())["weight_version"]) != str(version):
+            raise EngineRefused(f"it reports weight version {reported}, not {version}")
+
+    async def check_weights(self, action: str) -> None:
+        await self.call("/weights_checker", {"action": action})
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def _read_sampled(parser: simdjson.Parser, content: bytes) -> Json:
+    """Ids and log-probs go straight into arrays: an object for each would be most of the driver's work."""
+    # Each entry is [log-prob, id, null], and only numbers can be read in bulk. The text comes before them.
+    head, key, tail = content.partition(b'"output_token_logprobs"')
+    reply: Any = parser.parse(b"".join([head, key, tail.replace(b"null]", b"0   ]")]))
+    meta = {name: reply["meta_info"][name] for name in SAMPLED_META if name in reply["meta_info"]}
+    meta["finish_reason"], entries = (
+        meta["finish_reason"].as_dict(),
+        reply["meta_info"].get("output_token_logprobs"),
+    )
+    try:
+        log_probs = np.frombuffer(entries.as_buffer(of_type="d"))[::3] if entries else np.empty(0)
+    except TypeError:  # a log-prob that is not finite is sent as null
+        log_probs = np.array([entry[0] for entry in entries], float)
+    ids = array("q", bytes(ids.as_buffer(of_type="i")) if (ids := reply.get("output_ids")) else b"")
+    meta["log_probs"] = array("d", log_probs.tobytes())
+    return {"text": reply.get("text", ""), "output_ids": ids, "meta_info": meta}

@@ -1,0 +1,1 @@
+"""Saves checkpoints and exports, and finds them again."""

@@ -1,0 +1,120 @@
+"""Saves checkpoints and exports when they are due, and restores the driver's part of a checkpoint."""
+
+import asyncio
+import logging
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slimerl.checkpoint import folders
+from slimerl.config.options import Config
+from slimerl.data.pending import PendingGroups
+from slimerl.system.concurrency import cancel, in_thread
+from slimerl.tracking.stopwatch import Stopwatch
+from slimerl.types.batch import Progress
+from slimerl.types.errors import SlimerlError
+from slimerl.types.trainer import Ranks, TrainerRank
+
+log = logging.getLogger("slimerl")
+
+
+@dataclass
+class Checkpointer:
+    config: Config
+    ranks: Ranks
+    pending: PendingGroups
+    progress: Progress
+    watch: Stopwatch
+    run_id: str
+    spared: set[Path]  # checkpoints that a resume would read again, as a reference or a teacher
+
+    def __post_init__(self) -> None:
+        self.options, self.saved = self.config.checkpoint, self.progress.trained
+        self._writing: asyncio.Task[None] | None = None
+        self._committing: asyncio.Task[None] | None = None
+
+    async def save_if_due(self) -> None:
+        await self.finish(wait=False)
+        if self.progress.due(self.options.save_interval):
+            await self.save()
+
+    async def save(self) -> None:
+        with self.watch("save_model"):
+            if self.options.save:
+                await self.finish()
+                await self._write(Path(self.options.save).resolve(), self.progress.trained - 1)
+            await self.export()
+        self.saved = self.progress.trained
+
+    async def export(self) -> None:
+        if pattern := self.options.save_hf:
+            folder = Path(pattern.replace("{rollout_id}", str(max(self.progress.trained - 1, 0)))).resolve()
+            await self.ranks.all(TrainerRank.export, folder)
+            log.info(f"exported {folder}")
+
+    async def finish(self, wait: bool = True) -> None:
+        """Raises if the save in the background failed."""
+        if self._writing and (wait or self._writing.done()):
+            await asyncio.shield(self._writing)
+            self._writing = None
+
+    async def close(self) -> None:
+        """Gives up a save that the ranks are still writing. A commit cannot be stopped, and may be deleting
+        the older checkpoint, so a restart must not look at the folder before it has ended."""
+        await cancel([self._writing] if self._writing else [])
+        if self._committing:
+            seconds = self.config.faults.trainer_timeout
+            if not (await asyncio.wait([self._committing], timeout=seconds))[0]:
+                raise SlimerlError(f"a save did not end within --trainer-timeout {seconds:g} s")
+
+    async def _write(self, root: Path, rollout_id: int) -> None:
+        state = self.pending.state(rollout_id) | {"random": _random_state()}
+        try:
+            folder = folders.begin(root, rollout_id)
+        except OSError as error:
+            raise SlimerlError(f"cannot save to {self.options.save}: {error}") from None
+        await self.ranks.all(TrainerRank.save, folder)
+        checkpoint = folders.Checkpoint(folder, rollout_id, self.progress.steps, self.run_id)
+        self._writing = asyncio.create_task(self._commit(checkpoint, state))
+        if not self.options.async_save:
+            await self.finish()
+
+    async def _commit(self, checkpoint: folders.Checkpoint, state: dict[str, Any]) -> None:
+        seconds, keep = self.config.faults.trainer_timeout, self.options.keep_last_checkpoints
+        try:
+            async with asyncio.timeout(seconds):
+                while not all(await self.ranks.all(TrainerRank.finish_save, False)):
+                    await asyncio.sleep(0.1)
+                commit = in_thread(folders.commit, checkpoint, state, keep, self.spared)
+                self._committing = asyncio.create_task(commit)
+                await asyncio.shield(self._committing)
+        except OSError as error:  # a TimeoutError is one too
+            self._committing = None
+            cause = str(error) or f"not done within --trainer-timeout {seconds:g} s"
+            raise SlimerlError(f"cannot save {checkpoint.folder}: {cause}") from None
+        log.info(f"saved {checkpoint.folder.with_suffix('')}")
+
+
+def restore(checkpoint: folders.Checkpoint, pending: PendingGroups) -> None:
+    import torch
+
+    state = checkpoint.data_state()
+    pending.restore(checkpoint.rollout_id, state)
+    random.setstate(state["random"]["python"])
+    np.random.set_state(state["random"]["numpy"])
+    torch.set_rng_state(state["random"]["torch"])
+
+
+def _random_state() -> dict[str, Any]:
+    """Of the driver, where plug-ins run. The ranks seed themselves from each step's number."""
+    import torch
+
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+    }

@@ -1,0 +1,181 @@
+"""The --save folder: which checkpoints it holds, and how a new one becomes visible all at once.
+
+latest_checkpointed_iteration.txt   the rollout id; written last
+slimerl.lock                        held by the one job that saves here
+iter_0000007/                       the trainer's files, data_state.pt, and slimerl.json, which lists them
+"""
+
+import contextlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slimerl.system.files import save_tensors, sync_files
+from slimerl.types.errors import SlimerlError, UsageError, writing
+
+FORMAT_VERSION = 2
+TRACKER, MANIFEST, LOCK = "latest_checkpointed_iteration.txt", "slimerl.json", "slimerl.lock"
+OWNER = "slimerl.owner"  # tells a checkpoint of ours that lost its manifest from another program's
+DATA_STATE = "data_state.pt"  # the data position, pending groups and random state
+ITERATION = "iter_" + "[0-9]" * 7
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    rollout_id: int  # the last one trained
+    steps: int  # optimizer steps so far
+    run_id: str
+    version: int = FORMAT_VERSION
+
+    def data_state(self) -> dict[str, Any]:
+        import torch
+
+        path = self.folder / DATA_STATE
+        if self.version == 1:  # beside the folder, or beside a link to it
+            places = [
+                _version_1_data(folder.parent, self.rollout_id)
+                for folder in (self.folder, self.folder.resolve())
+            ]
+            path = next(filter(Path.exists, places), places[0])
+        try:
+            return torch.load(path, weights_only=True)
+        except Exception as error:
+            raise UsageError(f"the checkpoint is damaged: cannot read {path}: {error}") from None
+
+
+@contextlib.contextmanager
+def owning(root: Path) -> Iterator[None]:
+    """Keeps other jobs from saving in `root`. The kernel frees the lock when this process ends."""
+    import filelock
+
+    lock = filelock.FileLock(root / LOCK, blocking=False, thread_local=False)
+    with writing(root):
+        root.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"--save {root} is in use: another running job holds its {LOCK}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def latest_folder(root: Path) -> Path | None:
+    """The newest Megatron checkpoint in or at `root`, ours or slime's."""
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"{root} is a file, but a checkpoint is a folder")
+    if any((root / name).exists() for name in (".metadata", MANIFEST, OWNER)) or any(root.glob("*.distcp")):
+        return root
+    if not (root / TRACKER).exists():
+        complete = sorted(root.glob(ITERATION))  # a first save may die just before its tracker
+        return complete[-1] if complete else None
+    name = (root / TRACKER).read_text("utf-8-sig", "replace").strip()
+    folder = root / (f"iter_{int(name):07}" if name.isdecimal() else "release")
+    if not re.fullmatch(r"\d+|release", name) or not folder.is_dir():
+        raise UsageError(
+            f"the checkpoint in {root} is damaged: {TRACKER} says {name[:40]!r}, which is not there"
+        )
+    if not (folder / ".metadata").exists():
+        raise UsageError(
+            f"the checkpoint {folder} is damaged, or not in torch_dist format: it has no .metadata"
+        )
+    return folder
+
+
+def read_checkpoint(folder: Path) -> Checkpoint | None:
+    """None if another program wrote the folder."""
+    if not (folder / MANIFEST).exists():
+        if (folder / OWNER).exists():
+            raise UsageError(f"the checkpoint {folder} is damaged: {MANIFEST} is missing")
+        return None
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UsageError(f"{folder} has format version {manifest['format_version']}: upgrade slimerl")
+        for name, size in manifest["files"].items():
+            if (found := (folder / name).stat().st_size) != size:
+                raise ValueError(f"{name} has {found} bytes, not {size}")
+        checkpoint = Checkpoint(
+            folder, *(manifest[key] for key in ("rollout_id", "steps", "run_id", "format_version"))
+        )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"the checkpoint {folder} is damaged: {error}") from None
+    checkpoint.data_state()  # now, and not once the models are loaded
+    return checkpoint
+
+
+def begin(root: Path, rollout_id: int) -> Path:
+    """A fresh folder for the trainer's files, which no reader looks at."""
+    for debris in (*root.glob(f"{ITERATION}.incomplete"), *root.glob(f"{ITERATION}.old.incomplete")):
+        _delete(debris)
+    staging = root / f"iter_{rollout_id:07}.incomplete"
+    staging.mkdir(parents=True)
+    (staging / OWNER).touch()
+    return staging
+
+
+def commit(
+    checkpoint: Checkpoint, data_state: dict[str, Any], keep: int | None, spared: Collection[Path] = ()
+) -> None:
+    """`checkpoint.folder` is the one from `begin`. Older ones, unless spared, go once it is safe."""
+    staging, root = checkpoint.folder, checkpoint.folder.parent
+    save_tensors(data_state, staging / DATA_STATE)
+    files = [path for path in staging.rglob("*") if path.is_file()]
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "rollout_id": checkpoint.rollout_id,
+        "steps": checkpoint.steps,
+        "run_id": checkpoint.run_id,
+        "files": {str(path.relative_to(staging)): path.stat().st_size for path in files},
+    }
+    (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
+    (tracker := root / f"{TRACKER}.incomplete").write_text(str(checkpoint.rollout_id))
+    sync_files([*staging.rglob("*"), staging, tracker])
+    final = staging.with_suffix("")
+    if final.exists():  # of a save that died before its tracker
+        if not _only_ours(final):
+            raise SlimerlError(f"cannot save {final}: it holds files that no save of ours wrote")
+        _remove(final)
+    staging.rename(final)
+    sync_files([root])
+    tracker.replace(root / TRACKER)
+    sync_files([root])
+    ours = sorted(path.parent for path in root.glob(f"{ITERATION}/{MANIFEST}") if path.parent <= final)
+    for old in ours[:-keep] if keep else ():
+        if old.resolve() in spared or not _only_ours(old):
+            logging.getLogger("slimerl").info(f"keeping {old}: the run reads it, or it holds other files")
+            continue
+        linked = old.is_symlink()
+        version = json.loads((old / MANIFEST).read_bytes())["format_version"]
+        _remove(old)
+        if version == 1 and not linked:
+            _version_1_data(root, int(old.name.removeprefix("iter_"))).unlink(missing_ok=True)
+
+
+def _only_ours(folder: Path) -> bool:
+    try:
+        listed = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False
+    return all(str(path.relative_to(folder)) in listed for path in folder.rglob("*") if not path.is_dir())
+
+
+def _remove(folder: Path) -> None:
+    """It is renamed first, so that half a checkpoint is never taken for one."""
+    _delete(folder.rename(folder.with_suffix(".old.incomplete")))
+
+
+def _delete(folder: Path) -> None:
+    """Of a link, only the link."""
+    folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
+
+
+def _version_1_data(root: Path, rollout_id: int) -> Path:
+    return root / "rollout" / f"global_dataset_state_dict_{rollout_id}.pt"

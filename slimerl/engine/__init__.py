@@ -1,0 +1,1 @@
+"""Keeps the inference engines alive, and carries requests to them."""

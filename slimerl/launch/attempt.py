@@ -1,0 +1,91 @@
+"""One attempt at a run on Ray: places it, checks its devices, and runs the loop to its end."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from slimerl.cluster.actor_group import ActorGroup, workers
+from slimerl.cluster.engine_process import EngineProcess
+from slimerl.cluster.placement import Placement, place
+from slimerl.engine.pool import Process
+from slimerl.launch.inputs import Inputs
+from slimerl.launch.roles import start_roles, supervise_engines
+from slimerl.launch.start import Start
+from slimerl.loops.run import Run, drive, stop_on
+from slimerl.plan.plan import Environment
+from slimerl.system.concurrency import cancel, exits_as_errors, watched
+from slimerl.tracking.run_logger import RunLogger
+from slimerl.types.errors import Terminated
+
+type Loop = Callable[[Run], Awaitable[None]]
+
+
+async def attempt(
+    inputs: Inputs,
+    start: Start,
+    logger: RunLogger,
+    loop: Loop,
+    sigterm: asyncio.Event,
+    shortage: Callable[[], str],
+) -> None:
+    """`shortage` tells what the cluster lacks, while the placement waits."""
+    plan, logs = inputs.plan, logger.tracker.run_dir / "logs"
+
+    async def assemble() -> tuple[Run, ActorGroup | None]:
+        external = plan.generation.engines[0].address if plan.generation else None
+        peer = urlsplit("//" + external.removeprefix("http://")).hostname if external else None
+        placing = place(plan.reservation, inputs.config.faults.placement_timeout, shortage, peer)
+        placement = await stack.enter_async_context(placing)
+        ranks = await _preflight(stack, inputs, placement, logs)
+        processes: dict[str, Process] = {}
+        if generation := plan.generation:
+            for engine in (engine for engine in generation.engines if engine.slots):
+                processes[engine.name] = EngineProcess(placement, generation, engine, inputs.hf_folder, logs)
+        return await start_roles(stack, inputs, start, logger, ranks, processes, placement.host_memory), ranks
+
+    async def until_sigterm() -> None:
+        await sigterm.wait()
+        raise Terminated("stopped by SIGTERM during start-up")
+
+    async def run_loop() -> None:
+        with exits_as_errors():  # inside the task, or a hook's sys.exit() would skip the clean-up
+            await drive(run, loop)
+
+    async def finished() -> None:
+        await asyncio.wait([main])
+        if main.cancelled() and sigterm.is_set():  # by stop_on, which raises once it has saved
+            await asyncio.Future()
+        with exits_as_errors():
+            main.result()
+
+    async with contextlib.AsyncExitStack() as stack:
+        run, ranks = await watched(assemble(), until_sigterm())
+        main = asyncio.ensure_future(run_loop())
+        stack.push_async_callback(cancel, [main])
+        watchers = [*supervise_engines(run), *([ranks.watch()] if ranks else [])]
+        await watched(finished(), stop_on(sigterm, run, main), *watchers)
+
+
+async def _preflight(
+    stack: contextlib.AsyncExitStack, inputs: Inputs, placement: Placement, logs: Path
+) -> ActorGroup | None:
+    """One collective over every device of the job, the engines' too. Returns the trainer's group."""
+    plan, config = inputs.plan, inputs.config
+    await placement.check_tools(plan.engine_slots, plan.offloaded_slots)
+    slots, environment = (
+        (plan.trainer.slots, plan.trainer.environment) if plan.trainer else ((), Environment({}))
+    )
+    ranks = await stack.enter_async_context(workers(placement, "trainer", slots, environment, logs))
+    others = [slot for slot in plan.reservation.slots if slot not in slots]
+    async with workers(
+        placement, "preflight", others, replace(environment, memory_saver=False), logs
+    ) as rest:
+        if rest:
+            await ActorGroup(placement, ranks + rest, config).form()
+    if not ranks:
+        return None
+    await (trainer := ActorGroup(placement, ranks, config)).form()
+    return trainer

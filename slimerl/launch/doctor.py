@@ -1,0 +1,87 @@
+"""`slimerl doctor`: a job's preflight checks, with no model and no job."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from slimerl.cluster.connection import joined, private_cluster, shared_hardware
+from slimerl.cluster.preflight import DeviceReport, free_disk
+from slimerl.compat.flags import parse
+from slimerl.config.flags import split_flags
+from slimerl.config.options import Config
+from slimerl.launch.preview import Preview
+from slimerl.plan.describe import describe, fits, shortage
+from slimerl.plan.hardware import GIB, Hardware, this_machine
+from slimerl.plan.plan import Environment, Plan, Reservation, dtype_on
+from slimerl.tracking import console
+from slimerl.types.errors import UsageError
+
+
+def doctor(argv: list[str]) -> None:
+    console.configure(None)
+    for_a_job = bool({"hf-checkpoint", "config"} & split_flags(argv).keys())
+    config = parse(argv, {} if for_a_job else {"hf_checkpoint": "none"})
+    logs, hardware = Path(tempfile.mkdtemp(prefix="slimerl-doctor-")), this_machine()
+    with contextlib.ExitStack() as stack:
+        if address := config.cluster.ray_address or os.environ.get("RAY_ADDRESS"):
+            stack.enter_context(joined(address))
+            hardware = shared_hardware()
+        for node in hardware.nodes:
+            print(
+                f"node {node.address}: {node.gpus} GPUs, {node.cpus} CPUs, {node.host_memory / GIB:.0f} GiB"
+            )
+        plan = _plan_of_job(config, hardware) if for_a_job else None
+        reservation = plan.reservation if plan else _of_everything(config, hardware)
+        if not hardware.shared:
+            stack.enter_context(
+                private_cluster(max(len(reservation.slots), 1), hardware.gpus, logs / "ray.log")
+            )
+        findings = asyncio.run(_examine(config, plan, reservation, logs)) if reservation.slots else {}
+    for place, found in findings.items():
+        capability = " (compute capability {}.{})".format(*found.capability) if found.capability else ""
+        print(
+            f"{place}: {found.device}{capability} runs {dtype_on(reservation.device)}; "
+            f"shared memory {found.shared_memory / GIB:.1f} GiB free"
+        )
+    for found in list(findings.values())[:1]:
+        print("versions: " + ", ".join(f"{name} {version}" for name, version in found.versions.items()))
+    folder = Path(config.checkpoint.save or ".").resolve()
+    print(f"disk: {free_disk(folder) / GIB:.0f} GiB free at {folder}")
+    print(f"ok: an all-reduce over {len(findings)} rank(s) gave the right sum")
+
+
+def _plan_of_job(config: Config, hardware: Hardware) -> Plan:
+    plan = Preview(config, bool(config.weights.max_weight_staleness)).plan_for(hardware)
+    print(describe(plan))
+    if not fits(plan, hardware):
+        raise UsageError(shortage(plan, hardware))
+    return plan
+
+
+def _of_everything(config: Config, hardware: Hardware) -> Reservation:
+    if (config.cluster.device or ("cuda" if hardware.gpus else "cpu")) == "cpu":
+        return Reservation(
+            "cpu", tuple(min(node.cpus, 2) for node in hardware.nodes if node.cpus), spread=True
+        )
+    if not hardware.gpus:
+        raise UsageError("--device cuda, but no GPU is visible; --device cpu would work")
+    return Reservation("cuda", tuple(node.gpus for node in hardware.nodes if node.gpus))
+
+
+async def _examine(
+    config: Config, plan: Plan | None, reservation: Reservation, logs: Path
+) -> dict[str, DeviceReport]:
+    # These import Ray, which reads its settings then.
+    from slimerl.cluster.actor_group import ActorGroup, workers
+    from slimerl.cluster.placement import place
+
+    needed = f"the check needs {len(reservation.slots)} free {reservation.resource}s"
+    slots, variables = reservation.slots, config.cluster.train_env_vars
+    async with place(reservation, config.faults.placement_timeout, lambda: needed) as placement:
+        await placement.check_tools(
+            plan.engine_slots if plan else slots, plan.offloaded_slots if plan else slots
+        )
+        async with workers(placement, "preflight", slots, Environment(variables), logs) as members:
+            return await ActorGroup(placement, members, config).form()

@@ -1,0 +1,121 @@
+"""From a Config to a finished run: plan, check, connect, and restart after a death."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+import threading
+from datetime import datetime
+from pathlib import Path
+
+from slimerl.checkpoint.folders import owning
+from slimerl.cluster.connection import joined, private_cluster, shared_hardware
+from slimerl.cluster.preflight import free_disk
+from slimerl.config.options import Config
+from slimerl.launch import event_loop
+from slimerl.launch.inputs import Inputs, read_inputs, resolved_options
+from slimerl.launch.preview import Preview
+from slimerl.launch.start import Start, find_start
+from slimerl.plan.describe import describe, fits, shortage
+from slimerl.plan.hardware import GIB, Hardware
+from slimerl.plan.plan import Plan
+from slimerl.system.concurrency import exits_as_errors
+from slimerl.tracking import console
+from slimerl.tracking.run_logger import RunLogger
+from slimerl.tracking.tracker import Tracker
+from slimerl.types.errors import UsageError, WorkerDied
+
+log = logging.getLogger("slimerl")
+
+CHECKPOINT_BYTES = 14  # for each parameter: bf16 weights, and fp32 weights and moments
+
+
+def dry_run(preview: Preview) -> None:
+    """Prints the Plan, and checks all else that needs no process."""
+    assert preview.plan
+    print(describe(preview.plan), flush=True)
+    with exits_as_errors():
+        find_start(read_inputs(preview.config, preview.plan))
+
+
+def launch(preview: Preview) -> Path:
+    """Returns the run's folder."""
+    config, plan, hardware = preview.config, preview.plan, preview.hardware
+    with exits_as_errors(), contextlib.ExitStack() as stack:
+        if preview.ray_address:
+            stack.enter_context(joined(preview.ray_address))
+            hardware = shared_hardware()
+            plan = preview.plan_for(hardware)
+        assert plan
+        if not hardware.shared and not fits(plan, hardware):
+            raise UsageError(shortage(plan, hardware))
+        inputs = read_inputs(config, plan)
+        if plan.trainer and config.checkpoint.save:
+            stack.enter_context(owning(Path(config.checkpoint.save).resolve()))
+        start = find_start(inputs)
+
+        run_dir = Path(
+            config.tracking.run_dir or f"runs/{datetime.now():%Y%m%d-%H%M%S}-{start.run_id[:4]}"
+        ).resolve()
+        console.configure(run_dir / "logs" / "driver.log")
+        log.info(describe(plan))
+        _warn_of_a_full_disk(config, plan)
+        settings = config.flat() | resolved_options(config, plan)
+        settings["num_rollout"] = inputs.num_rollout
+        settings |= {
+            f"sglang_{name.replace('-', '_')}": " ".join(v) or True for name, v in config.server_flags.items()
+        }
+        tracker = stack.enter_context(
+            contextlib.closing(Tracker(config.tracking, run_dir, start.run_id, settings))
+        )
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a socket
+        if not hardware.shared:
+            slots = sum(plan.reservation.bundles)
+            stack.enter_context(private_cluster(max(slots, 1), hardware.gpus, run_dir / "logs" / "ray.log"))
+        attempts = _attempts(inputs, start, tracker, hardware, preview.asynchronous)
+        event_loop.run(attempts, config.faults.rollout_timeout)
+    log.info(f"done; the metrics are in {run_dir / 'metrics.jsonl'}")
+    return run_dir
+
+
+async def _attempts(
+    inputs: Inputs, start: Start, tracker: Tracker, hardware: Hardware, overlap: bool
+) -> None:
+    # These import Ray, which reads its settings then.
+    from slimerl.launch.attempt import attempt
+    from slimerl.loops import asynchronous, synchronous
+
+    def lacking() -> str:
+        return shortage(plan, shared_hardware() if hardware.shared else hardware)
+
+    plan, loop, sigterm = inputs.plan, (asynchronous if overlap else synchronous).train, asyncio.Event()
+    logger = RunLogger(inputs.config, tracker, inputs.tokenizer, inputs.num_rollout)
+    if threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sigterm.set)
+    restarts = plan.trainer.max_restarts if plan.trainer else 0
+    for left in range(restarts, -1, -1):
+        if start.checkpoint:
+            log.info(message := f"resuming from {start.checkpoint.folder}, after {start.rollout_id} rollouts")
+            tracker.event("resume", message, start.rollout_id)
+        try:
+            return await attempt(inputs, start, logger, loop, sigterm, lacking)
+        except WorkerDied as error:
+            if not left or sigterm.is_set():
+                raise
+            start = find_start(inputs, restarting=start)
+            logger.fault(
+                "trainer_restart", f"{error}\nrestart {restarts - left + 1} of {restarts}", start.rollout_id
+            )
+
+
+def _warn_of_a_full_disk(config: Config, plan: Plan) -> None:
+    if config.checkpoint.save and plan.trainer:
+        needed = plan.model.parameters * CHECKPOINT_BYTES
+        free = free_disk(Path(config.checkpoint.save).resolve())
+        if 2 * needed > free:
+            log.warning(
+                f"a checkpoint takes about {needed / GIB:.0f} GiB, two exist during a save, "
+                f"and --save has {free / GIB:.0f} GiB free"
+            )

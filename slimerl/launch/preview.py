@@ -1,0 +1,50 @@
+"""All that can be decided from the flags and config.json alone, which is what a dry run does."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from slimerl.config.eval_sets import eval_sets
+from slimerl.config.flags import Flags
+from slimerl.config.hub import local_folder, read_architecture
+from slimerl.config.options import Config
+from slimerl.plan.hardware import Hardware, this_machine
+from slimerl.plan.plan import Plan
+from slimerl.plan.planner import make_plan
+from slimerl.plan.server_flags import as_argv
+from slimerl.rewards.builtin import check_rm_type
+from slimerl.types.engine import SERVER
+from slimerl.types.errors import UsageError
+
+CHECK_SECONDS = 300
+
+
+class Preview:
+    def __init__(self, config: Config, asynchronous: bool) -> None:
+        self.config, self.asynchronous, self.hardware = config, asynchronous, this_machine()
+        self.ray_address = config.cluster.ray_address or os.environ.get("RAY_ADDRESS")
+        self.model = read_architecture(local_folder(config.model.hf_checkpoint, weights=False))
+        if config.reward.rm_type:
+            check_rm_type(config.reward.rm_type)
+        for spec in eval_sets(config):
+            if spec.rm_type:
+                check_rm_type(spec.rm_type)
+        # A shared cluster's Plan has to wait for its shape.
+        self.plan = self.plan_for(self.hardware) if config.debug.dry_run or not self.ray_address else None
+
+    def plan_for(self, hardware: Hardware) -> Plan:
+        plan = make_plan(self.config, self.model, hardware, self.asynchronous)
+        check_server_flags(
+            self.config.server_flags if plan.engine_slots else {}, self.config.unset_server_flags
+        )
+        return plan
+
+
+def check_server_flags(flags: Flags, unset: Sequence[str] = ()) -> None:
+    """By SGLang's own parser, in another process, since it is slow to import and patches libraries."""
+    if flags or unset:
+        command = [sys.executable, "-m", SERVER, "--check", " ".join(unset), *as_argv(flags)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=CHECK_SECONDS)
+        if result.returncode:
+            raise UsageError(result.stderr.strip().splitlines()[-1])

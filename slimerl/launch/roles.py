@@ -1,0 +1,151 @@
+"""Starts the trainer and the engines of a Plan, and wires the parts of a Run. Knows nothing of Ray."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from slimerl.checkpoint.checkpointer import Checkpointer, restore
+from slimerl.compat.rank_hooks import SlimeRankHooks
+from slimerl.data.pending import PendingGroups
+from slimerl.data.source import PromptSource
+from slimerl.engine.dispatcher import Dispatcher
+from slimerl.engine.pool import EnginePool, Process
+from slimerl.engine.router import serve_router
+from slimerl.engine.teacher import Teacher
+from slimerl.launch.inputs import Inputs
+from slimerl.launch.start import Start
+from slimerl.loops.colocation import Colocation
+from slimerl.loops.run import Run
+from slimerl.plan.setup import TrainerSetup
+from slimerl.rewards.failures import Failures
+from slimerl.rewards.scorer import Scorer
+from slimerl.rollout.context import Context
+from slimerl.rollout.manager import RolloutManager
+from slimerl.system.concurrency import together
+from slimerl.tracking.run_logger import RunLogger
+from slimerl.trainer.trainer import Trainer
+from slimerl.types.batch import Metrics, Progress
+from slimerl.types.engine import sampling_params
+from slimerl.types.errors import SlimerlError
+from slimerl.types.trainer import Ranks, TrainerRank
+from slimerl.update_weight.updater import WeightUpdater
+
+log = logging.getLogger("slimerl")
+
+
+async def start_roles(
+    stack: contextlib.AsyncExitStack,
+    inputs: Inputs,
+    start: Start,
+    logger: RunLogger,
+    ranks: Ranks | None,
+    processes: dict[str, Process],
+    host_memory: Callable[[], Awaitable[Metrics]],
+) -> Run:
+    """`processes` are those of our own engines, by name. `stack` stops all that is started."""
+    config, plan, hooks, run_dir = inputs.config, inputs.plan, inputs.hooks, logger.tracker.run_dir
+    progress = Progress(
+        inputs.num_rollout, start.rollout_id, start.checkpoint.steps if start.checkpoint else 0
+    )
+    pending = PendingGroups(inputs.new_source())
+    if start.checkpoint:
+        if isinstance(pending.source, PromptSource) and progress.remaining:
+            pending.source.check_prompts(start.checkpoint.data_state())
+        restore(start.checkpoint, pending)
+    dispatcher = await _dispatcher(stack, inputs, processes, start.rollout_id) if plan.generation else None
+    colocation = Colocation(plan, ranks, dispatcher, progress, logger.watch)
+
+    async def load_trainer() -> None:
+        if ranks:
+            await ranks.load(trainer_setup(inputs, start, run_dir))
+            await colocation.offload_trainer("weights", "optimizer")
+            log.info("the trainer is ready")
+
+    async def start_engines() -> None:
+        if dispatcher:
+            await dispatcher.pool.start()
+            log.info(f"{len(dispatcher.pool.engines)} engine(s) ready")
+
+    log.info(f"starting; the logs are in {run_dir / 'logs'}")
+    if plan.generation and plan.generation.start_after_trainer:
+        await load_trainer()
+        await start_engines()
+    else:
+        await together([load_trainer(), start_engines()])
+    if dispatcher and ranks:
+        buckets = await ranks.one(0, TrainerRank.buckets)
+        colocation.weights = WeightUpdater(dispatcher.pool, ranks, buckets, hooks, logger.watch, run_dir)
+        stack.push_async_callback(colocation.weights.broadcast.close)
+    if dispatcher:
+        await _first_update(dispatcher.pool, colocation, start.weights.get("policy") == inputs.hf_folder)
+
+    rollouts = RolloutManager(_context(stack, inputs, pending, dispatcher), inputs.prompts, progress, logger)
+    checkpoints = None
+    if ranks and (config.checkpoint.save or config.checkpoint.save_hf):
+        spared = {start.weights[role].resolve() for role in start.weights.keys() - start.resumed}
+        checkpoints = Checkpointer(config, ranks, pending, progress, logger.watch, start.run_id, spared)
+        stack.push_async_callback(checkpoints.close)
+    trainer = Trainer(config, plan, hooks, ranks, progress, logger) if ranks else None
+    return Run(progress, rollouts, colocation, trainer, checkpoints, colocation.weights, logger, host_memory)
+
+
+def supervise_engines(run: Run) -> list[Awaitable[None]]:
+    """Each restarts its engine when that dies, and raises once it may not."""
+
+    def report(message: str) -> None:
+        run.logger.fault("engine_restart", message, run.progress.trained)
+
+    pool = run.colocation.dispatcher and run.colocation.dispatcher.pool
+    return [pool.supervise(engine, run.colocation.recover, report) for engine in pool.engines] if pool else []
+
+
+def trainer_setup(inputs: Inputs, start: Start, run_dir: Path) -> TrainerSetup:
+    hooks, files = SlimeRankHooks(inputs.config, inputs.args), (run_dir, inputs.hf_folder, start.weights)
+    return TrainerSetup(
+        inputs.config, inputs.plan, hooks, *files, start.resumed, inputs.total_steps, inputs.end_token
+    )
+
+
+async def _dispatcher(
+    stack: contextlib.AsyncExitStack, inputs: Inputs, processes: dict[str, Process], version: int
+) -> Dispatcher:
+    pool, options = EnginePool(inputs.config, inputs.plan, processes, version), inputs.config.engine
+    stack.push_async_callback(pool.close)
+    dispatcher = Dispatcher(pool, inputs.config, inputs.tokenizer)
+    stack.push_async_callback(dispatcher.close)
+    router = serve_router(dispatcher, options.sglang_router_ip, options.sglang_router_port)
+    inputs.args.sglang_router_port = await stack.enter_async_context(router)
+    return dispatcher
+
+
+async def _first_update(pool: EnginePool, colocation: Colocation, from_hf_checkpoint: bool) -> None:
+    as_loaded = from_hf_checkpoint and all(engine.process for engine in pool.engines)
+    await colocation.first_update(pool.engines, pool.config.weights.check_weight_update_equal, as_loaded)
+    for engine in (engine for engine in pool.engines if engine not in pool.serving()):
+        ending = engine.process and await engine.process.ending()
+        raise SlimerlError(
+            f"{engine.name} did not take the first weights: it {ending or engine.health.cause}"
+        )
+
+
+def _context(
+    stack: contextlib.AsyncExitStack, inputs: Inputs, pending: PendingGroups, dispatcher: Dispatcher | None
+) -> Context:
+    config, plan, hooks, teacher = inputs.config, inputs.plan, inputs.hooks, None
+    ends = dispatcher.end_tokens.union(config.sampling.rollout_stop_token_ids) if dispatcher else ()
+    marks = sorted((inputs.tokenizer.decode([token]).strip() for token in ends), key=len, reverse=True)
+    scorer = Scorer(
+        config.reward, hooks.args, hooks.load, [mark for mark in marks if len(mark) > 1]
+    )  # not a "}"
+    stack.push_async_callback(scorer.close)
+    if plan.generation and plan.generation.remote_teacher:
+        teacher = Teacher(str(config.reward.rm_url), config.engine)
+        stack.push_async_callback(teacher.client.close)
+    failures = Failures("a generate function", "a response", config.reward.max_failed_share)
+    shared = (config, plan, hooks, asyncio.get_running_loop(), pending, inputs.eval_sets, dispatcher, teacher)
+    sampling, path = sampling_params(config.sampling), config.plugins.custom_generate_function_path
+    Context.of_the_run = context = Context(*shared, scorer, failures, sampling, path)
+    stack.callback(setattr, Context, "of_the_run", None)
+    return context

@@ -1,0 +1,110 @@
+"""Where a run starts: a checkpoint to resume, or the weights of a fresh one."""
+
+import logging
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from slimerl.checkpoint.folders import Checkpoint, latest_folder, read_checkpoint
+from slimerl.config.hub import local_folder, read_architecture
+from slimerl.launch.inputs import Inputs
+from slimerl.launch.outputs import is_model_folder
+from slimerl.plan.layout import check_split
+from slimerl.types.errors import UsageError
+from slimerl.types.trainer import Role
+
+log = logging.getLogger("slimerl")
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: dict[Role, Path]
+    resumed: frozenset[Role]
+    checkpoint: Checkpoint | None
+    run_id: str
+
+    @property
+    def rollout_id(self) -> int:
+        return self.checkpoint.rollout_id + 1 if self.checkpoint else 0
+
+
+def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
+    """`restarting` is the start of this run's previous attempt."""
+    config, trainer = inputs.config, inputs.plan.trainer
+    run_id = restarting.run_id if restarting else secrets.token_hex(8)
+    if not trainer:
+        return Start({}, frozenset(), None, run_id)
+    base = (
+        _weights("--ref-load", config.model.ref_load, inputs) if config.model.ref_load else inputs.hf_folder
+    )
+    saved = latest_folder(Path(config.checkpoint.save).resolve()) if config.checkpoint.save else None
+    loaded = saved if restarting and saved else _loaded(config.checkpoint.load, inputs)
+    if saved and saved == Path(str(config.checkpoint.save)).resolve():
+        raise UsageError(f"--save {config.checkpoint.save} is one checkpoint; name a folder that holds them")
+    if saved and not (loaded and saved.samefile(loaded)):
+        raise UsageError(
+            f"--save {config.checkpoint.save} already holds {saved.name}. Give it as --load to resume, "
+            "or save to another folder"
+        )
+    checkpoint = read_checkpoint(loaded) if loaded else None
+    if loaded and not checkpoint:
+        log.info(
+            f"taking only the weights of {loaded}: "
+            "the optimizer, the step and the data position are not restored"
+        )
+        if saved:
+            raise UsageError(
+                f"--save would mix our checkpoints with {saved}, which is not ours; save to another folder"
+            )
+
+    weights: dict[Role, Path] = {"policy": loaded or base}
+    resumed: set[Role] = {"policy"} if checkpoint else set()
+    others: list[tuple[Role, bool, Path]] = [
+        ("reference", trainer.reference, base),
+        ("critic", trainer.critic, loaded or base),
+    ]
+    for role, present, fresh in others:
+        if present and checkpoint and (checkpoint.folder / role).exists():
+            weights[role] = checkpoint.folder / role
+            resumed.add(role)
+        elif present:
+            weights[role] = fresh
+    if path := config.algorithm.opd_teacher_load:
+        weights["teacher"] = _weights("--opd-teacher-load", path, inputs, same_shape=False)
+    start = Start(weights, frozenset(resumed), checkpoint, checkpoint.run_id if checkpoint else run_id)
+    if checkpoint and inputs.prompts and start.rollout_id < inputs.num_rollout:
+        inputs.new_source().check_prompts(checkpoint.data_state())
+    if inputs.plan.source == "replay":
+        pattern = str(config.debug.load_debug_rollout_data)
+        for rollout_id in range(start.rollout_id, inputs.num_rollout):
+            if not Path(dump := pattern.replace("{rollout_id}", str(rollout_id))).is_file():
+                raise UsageError(f"--load-debug-rollout-data: {dump} does not exist")
+    return start
+
+
+def _loaded(path: str | None, inputs: Inputs) -> Path | None:
+    if not path:
+        return None
+    if is_model_folder(Path(path)):
+        return _weights("--load", path, inputs)
+    if not (found := latest_folder(Path(os.path.abspath(path)))):
+        log.info(f"--load {path} holds no checkpoint, so this run starts afresh")
+    return found
+
+
+def _weights(option: str, path: str, inputs: Inputs, same_shape: bool = True) -> Path:
+    folder = local_folder(path, weights=not inputs.config.debug.dry_run)
+    if not (folder / "config.json").exists():
+        if found := latest_folder(folder):
+            return found
+        raise UsageError(f"{option} {path} holds neither a Hugging Face nor a Megatron checkpoint")
+    for name, ours, theirs in inputs.plan.model.differences(read_architecture(folder)):
+        if same_shape or name == "vocab":
+            raise UsageError(f"{option} has {name} {theirs}, but --hf-checkpoint has {ours}")
+    if not same_shape and (trainer := inputs.plan.trainer):
+        try:
+            check_split(trainer.parallel, read_architecture(folder), len(trainer.slots))
+        except UsageError as error:
+            raise UsageError(f"{option} {path} does not fit the trainer's layout: {error}") from None
+    return folder

@@ -1,0 +1,145 @@
+"""Hands GPU memory between the trainer and the engines, and lets engines serve once they have the weights.
+
+One lock covers a trainer's turn from its first step to the end of the weight update, so a restarted engine
+never gets weights that are half trained, nor starts on a GPU that the trainer is using.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from slimerl.engine.dispatcher import Dispatcher
+from slimerl.engine.health import State
+from slimerl.engine.pool import Engine, EnginePool
+from slimerl.plan.plan import Plan
+from slimerl.tracking.stopwatch import Stopwatch
+from slimerl.types.batch import Progress
+from slimerl.types.engine import MemoryTag
+from slimerl.types.sample import Sample
+from slimerl.types.trainer import Part, Ranks, TrainerRank
+from slimerl.update_weight.probes import take_probes
+from slimerl.update_weight.updater import WeightUpdater
+
+
+class Colocation:
+    def __init__(
+        self,
+        plan: Plan,
+        ranks: Ranks | None,
+        dispatcher: Dispatcher | None,
+        progress: Progress,
+        watch: Stopwatch,
+    ) -> None:
+        self.ranks, self.dispatcher, self.progress, self.watch = ranks, dispatcher, progress, watch
+        self.weights: WeightUpdater | None = None  # once the trainer has loaded
+        self.lock = asyncio.Lock()
+        self._offloads_trainer = bool(plan.trainer and plan.trainer.offload)
+        self._offloads_engines = bool(plan.generation and plan.generation.offload)
+        self._takes_probes = bool(plan.generation and plan.generation.probe_weights)
+        self._offloaded: list[Engine] = []
+
+    @contextlib.asynccontextmanager
+    async def trainer_turn(self) -> AsyncIterator[None]:
+        """Must end with `handing_back`."""
+        async with self.lock:
+            await self.give_to_trainer()
+            yield
+
+    async def give_to_trainer(self) -> None:
+        if self.dispatcher and self._offloads_engines:
+            with self.watch("sleep"):
+                async with self.dispatcher.paused():
+                    # The graphs go only under SGLANG_MEMORY_SAVER_CUDA_GRAPH; the Plan counts them.
+                    await self._release(self.dispatcher.pool, ["weights", "kv_cache", "cuda_graph"])
+        await self._onload_trainer("weights", "optimizer")
+
+    @contextlib.asynccontextmanager
+    async def handing_back(self) -> AsyncIterator[None]:
+        """Inside, no request runs, and both sides have their weights on the GPU and little else."""
+        if not self.dispatcher:
+            yield
+            await self.offload_trainer("weights", "optimizer")
+            return
+        pool = self.dispatcher.pool
+        await self.offload_trainer("optimizer")
+        async with self.dispatcher.paused():
+            await self._resume(pool, ["weights"])
+            engines = pool.alive()
+            yield
+            await self.offload_trainer("weights")
+            await self._resume(pool, ["kv_cache", "cuda_graph"])
+            pool.version, self._offloaded = self.progress.trained, []
+            await self._admit(self.dispatcher, engines)
+
+    async def first_update(self, engines: list[Engine], check: bool = False, as_loaded: bool = False) -> None:
+        """Gives the current weights to engines that have just started, outside a trainer's turn."""
+        assert self.dispatcher
+        async with self.lock:
+            engines = [engine for engine in engines if engine.health.state is State.STALE]
+            if self.weights and engines:
+                async with self._caches_released(self.dispatcher):
+                    await self._onload_trainer("weights")
+                    if check:
+                        await self.weights.check(engines, self.dispatcher.pool.version, as_loaded)
+                    else:
+                        await self.weights.push(engines, self.dispatcher.pool.version)
+                    await self.offload_trainer("weights")
+            await self._admit(self.dispatcher, engines)
+
+    async def recover(self, engine: Engine) -> str | None:
+        assert self.dispatcher
+        shares_gpu = engine.plan.colocated and (self._offloads_trainer or self._offloads_engines)
+        async with self.lock if shares_gpu else contextlib.nullcontext():
+            failure = await self.dispatcher.pool.revive(engine)
+        if not failure:
+            await self.first_update([engine])
+        return failure
+
+    def probes(self) -> list[Sample]:
+        return (
+            [probe for engine in self.dispatcher.pool.engines for probe in engine.probes]
+            if self.dispatcher
+            else []
+        )
+
+    async def offload_trainer(self, *parts: Part) -> None:
+        if self.ranks and (self._offloads_trainer or self._offloads_engines):
+            with self.watch("sleep"):
+                await self.ranks.all(TrainerRank.offload, list(parts) * self._offloads_trainer)
+
+    async def _onload_trainer(self, *parts: Part) -> None:
+        if self.ranks and self._offloads_trainer:
+            with self.watch("wake_up"):
+                await self.ranks.all(TrainerRank.onload, list(parts))
+
+    @contextlib.asynccontextmanager
+    async def _caches_released(self, dispatcher: Dispatcher) -> AsyncIterator[None]:
+        """Engines that started beside an offloaded trainer have left no room for its weights."""
+        if not (self._offloads_trainer and self._offloads_engines):
+            yield
+            return
+        async with dispatcher.paused():
+            await self._release(dispatcher.pool, ["kv_cache"])
+            yield
+            await self._resume(dispatcher.pool, ["kv_cache"])
+            self._offloaded = []
+
+    async def _release(self, pool: EnginePool, tags: list[MemoryTag]) -> None:
+        self._offloaded = [engine for engine in pool.alive() if engine.plan.colocated]
+        for engine in self._offloaded if "weights" in tags else ():
+            engine.health.state = State.STALE  # releasing their memory discards them
+        await pool.call_each(self._offloaded, lambda engine: engine.client.release(tags))
+
+    async def _resume(self, pool: EnginePool, tags: list[MemoryTag]) -> None:
+        if self._offloaded:
+            with self.watch("wake_up"):
+                await pool.call_each(self._offloaded, lambda engine: engine.client.resume(tags))
+
+    async def _admit(self, dispatcher: Dispatcher, engines: list[Engine]) -> None:
+        current = [
+            engine for engine in engines if not self.weights or engine.version == dispatcher.pool.version
+        ]
+        if self.weights and self._takes_probes:
+            with self.watch("update_weights"):
+                await dispatcher.pool.call_each(current, lambda engine: take_probes(dispatcher, engine))
+        dispatcher.pool.admit(current)

@@ -1,0 +1,107 @@
+"""The part of planning that decides how the engines start and get their weights."""
+
+from slimerl.config.flags import Flags
+from slimerl.plan.checks import longest_context
+from slimerl.plan.engine_support import unsupported_field, unsupported_settings
+from slimerl.plan.environment import engine_environment
+from slimerl.plan.hardware import GIB
+from slimerl.plan.memory import CUDA_CONTEXTS
+from slimerl.plan.mode import Mode
+from slimerl.plan.plan import EnginePlan, GenerationPlan, Memory, TrainerPlan, Transport
+from slimerl.plan.server_flags import server_flags, whole_number
+from slimerl.types.errors import UsageError
+
+ENGINE_SHARE = 0.8  # of the memory that it finds free; the rest is for its activations and our buckets
+DETERMINISTIC = {"enable-deterministic-inference", "rl-on-policy-target"}
+
+
+def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, Memory]) -> GenerationPlan:
+    config, engines = mode.config, _engines(mode)
+    per_engine = len(engines[0].slots) or 1
+    heads, kv_heads = mode.model.heads, mode.model.kv_heads
+    if heads % per_engine or (kv_heads % per_engine and per_engine % kv_heads):
+        raise UsageError(f"--rollout-num-gpus-per-engine {per_engine} does not divide the model's heads")
+    if mode.single_gpu and per_engine > 1:
+        raise UsageError("--debug-single-gpu needs --rollout-num-gpus-per-engine 1")
+    if problem := unsupported_field(mode.model):
+        raise UsageError(problem)
+    if mode.layout.engines:
+        _check_server_flags(mode, engines[0].transport)
+
+    offload = mode.takes_turns and config.cluster.offload_rollout is not False
+    ours: Flags = {"enable-memory-saver": ()} if offload else {}
+    if trainer and not config.weights.check_weight_update_equal:
+        ours["load-format"] = ("dummy",)  # the trainer sends the weights, so they are read from disk once
+    if trainer and mode.model.experts and mode.device == "cuda":
+        ours["moe-runner-backend"] = ("triton",)  # on a B200, SGLang would pick one that repacks the experts
+    if config.algorithm.use_rollout_routing_replay:
+        if mode.device == "cpu" and not mode.external:
+            raise UsageError("--use-rollout-routing-replay needs a GPU: SGLang records routes only there")
+        ours["enable-return-routed-experts"] = ()
+    if mode.single_gpu:
+        ours["mem-fraction-static"] = (f"{0.4 / max(len(mode.layout.engines), 1):.2f}",)
+    elif trainer and mode.takes_turns:
+        share = _memory_share(mode, trainer, memory["trainer"], offload)
+        ours["mem-fraction-static"] = (f"{share:.2f}",)
+    staleness = config.weights.max_weight_staleness
+    staleness = int(mode.asynchronous) if staleness is None else staleness
+    may_lack_tokens = {"partial_rollout", "custom_generate_function_path", "rollout_function_path"}
+    prompt, response = config.data.rollout_max_prompt_len, config.sampling.rollout_max_response_len
+    return GenerationPlan(
+        engines=engines,
+        offload=offload,
+        start_after_trainer=mode.takes_turns or mode.single_gpu,
+        staleness=staleness,
+        remote_teacher=config.algorithm.use_opd and not config.algorithm.opd_teacher_load,
+        probe_weights=bool(trainer and (staleness or config.changed() & may_lack_tokens)),
+        longest_request=min(prompt + response, mode.context) if prompt and response else mode.context,
+        server_flags=server_flags(
+            config.server_flags, mode.device, mode.context, longest_context(mode.model), ours
+        ),
+        environment=engine_environment(mode, offload),
+    )
+
+
+def _check_server_flags(mode: Mode, transport: Transport | None) -> None:
+    flags = mode.config.server_flags
+    settings: dict[str, object] = {
+        name.replace("-", "_"): " ".join(words) or True for name, words in flags.items()
+    }
+    replicas = whole_number(flags, "dp-size") or whole_number(flags, "data-parallel-size")
+    settings |= {"device": mode.device, "dp_size": replicas}
+    for name, reason in unsupported_settings(settings, mode.model, transport):
+        raise UsageError(f"--sglang-{name.replace('_', '-')} {settings[name]} cannot work: {reason}")
+    if transport and mode.model.experts and flags.get("moe-runner-backend") == ("auto",):
+        raise UsageError("--sglang-moe-runner-backend auto may pick one that repacks the experts; use triton")
+    if mode.device == "cpu" and (seeded := flags.keys() & DETERMINISTIC):
+        raise UsageError(f"--sglang-{min(seeded)} needs a GPU")
+    if "speculative-algorithm" in flags and "max-running-requests" not in flags:
+        mode.notes.add(
+            "an engine that speculates runs 48 requests at most; see --sglang-max-running-requests"
+        )
+
+
+def _engines(mode: Mode) -> tuple[EnginePlan, ...]:
+    engines = []
+    for i, address in enumerate(mode.external):
+        engines.append(EnginePlan(f"engine-{i}", (), address, _transport(mode, False), False))
+    for i, slots in enumerate(mode.layout.engines):
+        colocated = slots[0] in mode.layout.trainer
+        engines.append(EnginePlan(f"engine-{i}", slots, None, _transport(mode, colocated), colocated))
+    return tuple(engines)
+
+
+def _transport(mode: Mode, colocated: bool) -> Transport | None:
+    if not mode.layout.trainer:
+        return None
+    if mode.config.weights.update_weight_transport == "disk":
+        return "disk"
+    return "ipc" if colocated else "broadcast"
+
+
+def _memory_share(mode: Mode, trainer: TrainerPlan, memory: Memory, offload: bool) -> float:
+    """Of what an engine finds free on a trainer's GPU. If it is not offloaded, it leaves room for a step."""
+    free = (mode.hardware.largest.gpu_memory or 80 * GIB) - CUDA_CONTEXTS
+    free -= 0 if trainer.offload else memory.resident
+    step = memory.peak if trainer.offload else memory.working
+    return max(0.1, ENGINE_SHARE - (0 if offload else step) / max(free, 1))

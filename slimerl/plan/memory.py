@@ -1,0 +1,105 @@
+"""Estimates what each role needs in memory, and says when the machines are too small."""
+
+from slimerl.config.architecture import Architecture
+from slimerl.plan.hardware import GIB, Hardware
+from slimerl.plan.layout import stage_layers
+from slimerl.plan.plan import Device, GenerationPlan, Memory, TrainerPlan
+
+PROCESS = {"cpu": GIB, "cuda": 3 * GIB}  # host memory of Python, torch and the kernels
+CUDA_CONTEXTS = 2 * GIB
+CUDA_GRAPHS = 3 * GIB // 2  # SGLang sets this aside for its default graphs, and a release keeps them
+CPU_CACHE_TOKENS = 32768
+
+
+def trainer_memory(
+    model: Architecture, trainer: TrainerPlan, device: Device, chunk: int, longest: int
+) -> Memory:
+    parallel, width = trainer.parallel, _width(device)
+    tensor, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
+    experts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
+    held = (
+        (model.parameters - model.expert_parameters) // tensor + model.expert_parameters // experts
+    ) // stages
+    owned = model.parameters // len(trainer.slots)  # the distributed optimizer's share
+    learners, frozen = 1 + trainer.critic, trainer.reference + trainer.teacher
+    master = 4 * owned * learners if width == 2 else 0
+    moments = 8 * owned * learners
+    weights, gradients = width * held * (learners + frozen), 4 * held * learners
+    host = PROCESS[device]
+    if trainer.optimizer_on_host:
+        host, master, moments = host + moments + 2 * master, 0, 0
+    if trainer.offload:
+        host += weights + master + moments
+
+    tokens = max(trainer.packing.max_tokens, longest) // parallel.context_parallel_size
+    keys = 2 * model.kv_heads * model.head_dim
+    attention = 3 * model.heads * model.head_dim + keys * (1 + parallel.context_parallel_size)
+    mlp = (
+        2 * model.ffn
+        if not model.experts
+        else 3 * model.active_ffn + 2 * model.experts_per_token * model.hidden
+    )
+    stream = model.hidden // (tensor if parallel.sequence_parallel else 1)
+    layer = 2 * stream + (attention + mlp) // tensor
+    layers, count = max(stage_layers(parallel, model.layers)), parallel.recompute_num_layers
+    stored = layers * stages * layer  # the first stage holds one micro-batch for each stage
+    if parallel.recompute_granularity == "full" and parallel.recompute_method == "uniform":
+        stored = -(-layers // count) * stages * stream + count * layer
+    elif parallel.recompute_granularity == "full":
+        stored -= min(count, layers) * stages * (layer - stream)
+    passing = max(2 * min(chunk, tokens) * model.vocab // tensor, tokens * layer)
+    return Memory(weights + gradients + master + moments, width * (tokens * stored + passing), host)
+
+
+def engine_memory(model: Architecture, device: Device, tensor: int, context: int) -> Memory:
+    """On a GPU `working` is the cache of one longest request, which is the least; it takes what is left."""
+    cache = 2 * model.layers * max(model.kv_heads // tensor, 1) * model.head_dim * _width(device)
+    tokens = context if device == "cuda" else max(context, CPU_CACHE_TOKENS)
+    weights, graphs = model.parameters * _width(device) // tensor, CUDA_GRAPHS if device == "cuda" else 0
+    return Memory(weights + graphs, cache * tokens, 2 * PROCESS[device], unreleased=graphs)
+
+
+def memory_warnings(
+    memory: dict[str, Memory],
+    trainer: TrainerPlan | None,
+    generation: GenerationPlan | None,
+    device: Device,
+    hardware: Hardware,
+    longest_sample: int,
+) -> list[str]:
+    engines = generation.engines if generation else ()
+    processes = {
+        "trainer": len(trainer.slots) if trainer else 0,
+        "engine": sum(len(e.slots) for e in engines),
+    }
+    host = sum(processes[role] * (m.host + (m.peak if device == "cpu" else 0)) for role, m in memory.items())
+    warnings = []
+    if host > (present := sum(node.host_memory for node in hardware.nodes)):
+        warnings.append(
+            f"the job needs about {host / GIB:.1f} GiB of host memory; there is {present / GIB:.1f}"
+        )
+    if device == "cpu" or not (card := hardware.largest.gpu_memory):
+        return warnings
+    peaks = {role: each.peak for role, each in memory.items()}
+    if trainer and generation and any(engine.colocated for engine in engines):
+        peaks["engine"] += 0 if trainer.offload else memory["trainer"].resident
+        peaks["trainer"] += memory["engine"].unreleased if generation.offload else memory["engine"].peak
+    advice = {
+        "trainer": "lower --max-tokens-per-gpu, or add --recompute-granularity full, "
+        "--optimizer-cpu-offload or parallelism",
+        "engine": "raise --rollout-num-gpus-per-engine, lower --rollout-max-context-len or add --offload",
+    }
+    if trainer and longest_sample > trainer.packing.max_tokens:
+        advice["trainer"] = (
+            f"a sample of {longest_sample} tokens runs whole, so add --recompute-granularity full or "
+            "--context-parallel-size, or lower --rollout-max-response-len or --rollout-max-context-len"
+        )
+    return warnings + [
+        f"the {role}'s GPUs need about {peak / GIB:.0f} GiB each and have {card / GIB:.0f}: {advice[role]}"
+        for role, peak in peaks.items()
+        if peak + CUDA_CONTEXTS > card
+    ]
+
+
+def _width(device: Device) -> int:
+    return 2 if device == "cuda" else 4

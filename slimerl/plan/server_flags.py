@@ -1,0 +1,58 @@
+"""The SGLang flags that we set, and those that a user may not."""
+
+from slimerl.config.flags import Flags
+from slimerl.plan.memory import CPU_CACHE_TOKENS
+from slimerl.plan.plan import Device, dtype_on
+from slimerl.types.errors import UsageError
+
+CONTEXT_MARGIN = 8  # SGLang stops 2 tokens short of its length, and takes prompts 6 short
+
+RESERVED = {
+    "model-path model config": "use --hf-checkpoint",
+    "tp-size tensor-parallel-size tp pp-size pipeline-parallel-size": "use --rollout-num-gpus-per-engine",
+    "host port nnodes node-rank dist-init-addr nccl-init-addr nccl-port base-gpu-id gpu-id-step": (
+        "placement sets it"
+    ),
+    "api-key admin-api-key": "a key on a command line leaks; set SLIMERL_ENGINE_KEY",
+    "tokenizer-worker-num": "further workers would not check the key",
+    "device": "use --device",
+    "random-seed": "use --seed",
+    "enable-memory-saver": "use --offload-rollout",
+    "enable-return-routed-experts": "use --use-rollout-routing-replay",
+}
+
+
+def server_flags(user: Flags, device: Device, context: int, longest: int, ours: Flags) -> Flags:
+    """`context` is that of training. An evaluation or a plug-in may go up to the model's `longest`."""
+    for names, instead in RESERVED.items():
+        for name in user.keys() & names.split():
+            raise UsageError(f"--sglang-{name} cannot be set: {instead}")
+    flags: Flags = {
+        "device": (device,),
+        "dtype": (dtype_on(device),),
+        "context-length": (str(longest + CONTEXT_MARGIN),),  # SGLang's own count leaves out YaRN's factor
+        "skip-server-warmup": (),  # SGLang's own would lack the key; the rollout manager runs a wider one
+        "log-level-http": ("warning",),
+    }
+    if device == "cpu":
+        flags |= {
+            "sampling-backend": ("pytorch",),
+            "grammar-backend": ("none",),
+            "disable-overlap-schedule": (),
+            "sleep-on-idle": (),  # an idle scheduler would spin on a core that the trainer needs
+            "max-total-tokens": (str(max(context + 64, CPU_CACHE_TOKENS)),),
+            "max-running-requests": ("256",),
+        }
+    return flags | ours | user
+
+
+def whole_number(flags: Flags, name: str) -> int | None:
+    if name not in flags:
+        return None
+    if not (text := " ".join(flags[name])).isdecimal():
+        raise UsageError(f"--sglang-{name} takes a whole number, but got {text!r}")
+    return int(text)
+
+
+def as_argv(flags: Flags) -> list[str]:
+    return [word for name, values in flags.items() for word in (f"--{name}", *values)]

@@ -1,0 +1,155 @@
+"""The part of planning that decides what the trainer holds and computes."""
+
+from dataclasses import replace
+
+from slimerl.config.options import Config, flag
+from slimerl.config.options.training import BatchOptions, ParallelOptions
+from slimerl.plan.environment import trainer_environment
+from slimerl.plan.hardware import GIB
+from slimerl.plan.layout import check_split
+from slimerl.plan.memory import trainer_memory
+from slimerl.plan.mode import Mode
+from slimerl.plan.plan import Environment, Memory, Packing, TrainerPlan
+from slimerl.types.errors import UsageError
+
+DEFAULT_GAP = {"cpu": 0.005, "cuda": 0.2}
+DEFAULT_TOKENS = {"cpu": 2048, "cuda": 8192}
+RESIDENT_SHARE = 0.4  # a trainer below this share of the card leaves an engine enough to stay beside it
+
+
+def plan_trainer(mode: Mode) -> TrainerPlan:
+    config, algorithm, slots = mode.config, mode.config.algorithm, mode.layout.trainer
+    parallel = _parallel(mode)
+    if config.model.transformer_impl == "transformer_engine" and mode.device == "cpu":
+        raise UsageError("--transformer-impl transformer_engine needs a GPU")
+    if config.model.ref_load:
+        mode.notes.add("a run with no checkpoint to resume starts from the weights of --ref-load")
+    copy = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
+    gap = config.weights.max_logprob_gap or DEFAULT_GAP[mode.device]
+    restarts = config.faults.max_restarts
+    trainer = TrainerPlan(
+        slots=slots,
+        parallel=parallel,
+        data_parallel=len(slots) // copy // parallel.context_parallel_size,
+        packing=_packing(mode),
+        steps_per_rollout=_steps_per_rollout(config.batch),
+        skip_zero_advantages=_skips_zero_advantages(mode),
+        reference=_needs_reference(mode),
+        critic=algorithm.advantage_estimator == "ppo",
+        teacher=bool(algorithm.opd_teacher_load),
+        offload=False,
+        keep_host_buffers=not config.cluster.disable_weights_backuper,
+        optimizer_on_host=config.optimizer.optimizer_cpu_offload and mode.device == "cuda",
+        max_logprob_gap=gap if mode.source == "engines" else None,
+        max_restarts=(2 if config.checkpoint.save else 0) if restarts is None else restarts,
+        environment=Environment({}),
+    )
+    if trainer.steps_per_rollout == 1:
+        mode.notes.unused("a rollout has no later step", "use_routing_replay")
+    offload = _offloads(mode, trainer)
+    if not offload:
+        mode.notes.unused("no host copy is kept without offloading", "disable_weights_backuper")
+    return replace(trainer, offload=offload, environment=trainer_environment(mode, offload))
+
+
+def memory_of(mode: Mode, trainer: TrainerPlan) -> Memory:
+    chunk = mode.config.batch.log_probs_chunk_size
+    return trainer_memory(mode.model, trainer, mode.device, chunk, mode.longest_sample)
+
+
+def _offloads(mode: Mode, trainer: TrainerPlan) -> bool:
+    cluster = mode.config.cluster
+    if mode.may_park_trainer and (cluster.offload or cluster.offload_train is not None):
+        return cluster.offload_train is not False
+    if not mode.takes_turns:
+        return False
+    # A share of the card that the user set for the engine assumes that it has the card to itself.
+    claimed = "mem-fraction-static" in mode.config.server_flags
+    card = mode.hardware.largest.gpu_memory or 80 * GIB
+    return claimed or memory_of(mode, trainer).resident > RESIDENT_SHARE * card
+
+
+def _needs_reference(mode: Mode) -> bool:
+    algorithm = mode.config.algorithm
+    for_plugin = algorithm.loss_type == "custom_loss" and algorithm.use_kl_loss
+    if algorithm.kl_coef or algorithm.kl_in_loss or for_plugin:
+        return True
+    if algorithm.use_kl_loss:
+        mode.notes.add("--kl-loss-coef is 0, so no reference model is loaded or run")
+    mode.notes.unused("no KL is computed", "kl_loss_type ref_update_interval")
+    return False
+
+
+def _skips_zero_advantages(mode: Mode) -> bool:
+    config = mode.config
+    by_group = config.algorithm.advantage_estimator in ("grpo", "gspo", "cispo", "rloo")
+    if not by_group or _other_gradients(config):
+        mode.notes.unused("this loss runs every sample anyway", "keep_zero_advantage_samples")
+        return False
+    return not config.batch.keep_zero_advantage_samples
+
+
+def _other_gradients(config: Config) -> set[str]:
+    """The options that give a gradient to samples with no advantage, or may do so."""
+    return config.changed() & {
+        *("loss_type", "entropy_coef", "kl_coef", "kl_loss_coef", "use_opd", "normalize_advantages"),
+        *(
+            "rollout_data_postprocess_path",
+            "custom_tis_function_path",
+            "custom_pg_loss_reducer_function_path",
+        ),
+    }
+
+
+def _parallel(mode: Mode) -> ParallelOptions:
+    parallel, model, notes = mode.config.parallel, mode.model, mode.notes
+    split = parallel.tensor_model_parallel_size > 1
+    if not split:
+        notes.unused("the TP size is 1", "sequence_parallel")
+    elif model.experts and not parallel.sequence_parallel:
+        notes.add("sequence parallelism is on: experts need it under TP")
+    update: dict[str, object] = {
+        "sequence_parallel": split and bool(parallel.sequence_parallel or model.experts)
+    }
+    if not model.experts:
+        notes.unused("the model has no experts", "expert_tensor_parallel_size")
+        update["expert_tensor_parallel_size"] = 1
+    if parallel.pipeline_model_parallel_size == 1:
+        uneven = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
+        notes.unused("there is one pipeline stage", " ".join(uneven))
+        update |= dict.fromkeys(uneven)
+    if parallel.recompute_granularity == "selective":
+        notes.unused("attention scores are never stored", "recompute_granularity")
+    parallel = parallel.model_copy(update=update)
+    check_split(parallel, model, len(mode.layout.trainer))
+    return parallel
+
+
+def _packing(mode: Mode) -> Packing:
+    config, batch = mode.config, mode.config.batch
+    causes = config.changed() & {"hidden_dropout", "use_rollout_routing_replay", "custom_loss_function_path"}
+    if causes:
+        mode.notes.add(f"prefix sharing is off: it would change the result under {flag(min(causes))}")
+    if batch.use_dynamic_batch_size:
+        mode.notes.unused("--use-dynamic-batch-size counts only tokens", "micro_batch_size")
+    tokens = batch.max_tokens_per_gpu or DEFAULT_TOKENS[mode.device]
+    return Packing(
+        max_tokens=tokens * config.parallel.context_parallel_size,
+        max_samples=None if batch.use_dynamic_batch_size else batch.micro_batch_size,
+        share_prefixes=not (causes or batch.disable_prefix_sharing),
+        whole_samples="custom_loss_function_path" in causes,
+    )
+
+
+def _steps_per_rollout(batch: BatchOptions) -> int | None:
+    steps, size = batch.num_steps_per_rollout, batch.global_batch_size
+    if not batch.rollout_batch_size:
+        return steps or (None if size else 1)
+    samples = batch.rollout_batch_size * batch.n_samples_per_prompt
+    steps = steps or max(samples // (size or samples), 1)
+    if samples % steps or (size and samples != steps * size):
+        raise UsageError(
+            f"a rollout has {samples} samples (--rollout-batch-size x --n-samples-per-prompt), which "
+            "--global-batch-size and --num-steps-per-rollout must divide into equal steps"
+        )
+    return steps

@@ -1,0 +1,63 @@
+"""Builds a rollout's batch of arrays, group by group, from the samples that are to be trained."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from slimerl.algorithms.advantages import overlong_penalty
+from slimerl.batching.convert import needed_fields, to_batch
+from slimerl.config.options import Config
+from slimerl.plan.plan import Plan
+from slimerl.types.batch import Metrics, RolloutBatch
+from slimerl.types.hooks import FinalRewards, Hooks
+from slimerl.types.sample import Sample, Status, distinct
+
+
+class BatchBuilder:
+    def __init__(self, config: Config, plan: Plan, hooks: Hooks, rollout_id: int) -> None:
+        self.config, self.plan, self.hooks, self.rollout_id = config, plan, hooks, rollout_id
+        self.response_tokens, self._parts, self._oldest = 0, list[RolloutBatch](), list[int]()
+
+    @property
+    def staleness(self) -> int:
+        return self.rollout_id - min(self._oldest, default=self.rollout_id)
+
+    def add(self, samples: list[Sample]) -> None:
+        """One group or more. A hook for final rewards must get all at once."""
+        self.response_tokens += sum(sample.response_length for sample in samples)
+        self._oldest += [version for sample in samples for version in distinct(sample.token_versions)]
+        if self.plan.trainer and samples:
+            kept, raw, final = rewarded(samples, self.config, self.hooks, self.plan.max_context)
+            part = to_batch(list(kept), self.plan.model, needed_fields(self.config))
+            self._parts.append(replace(part, rewards=list(raw), final_rewards=list(final), size=len(samples)))
+
+    def finish(self, metrics: Metrics) -> RolloutBatch:
+        """Groups are in the order in which they were drawn, whichever finished first."""
+        batch = RolloutBatch(rollout_id=self.rollout_id, metrics=metrics)
+        for part in sorted(self._parts, key=lambda part: part.sequences[0].group if part.sequences else 0):
+            batch.extend(part)
+        return batch
+
+
+def rewarded(samples: list[Sample], config: Config, hooks: Hooks, context: int) -> FinalRewards:
+    """A sample that failed, or whose reward is missing or not finite, leaves the baseline and the loss."""
+    samples = [sample for sample in samples if sample.status is not Status.FAILED]
+    if hooks.final_rewards:
+        samples, raw, final = hooks.final_rewards(samples)
+    else:
+        raw = final = [
+            s.score(config.reward.reward_key) if config.algorithm.uses_advantages else 0 for s in samples
+        ]
+    limit = config.sampling.rollout_max_response_len or 0
+    rooms = (min(limit, context - len(s.tokens) + s.response_length) for s in samples)
+    penalties = [
+        overlong_penalty(s.response_length, room, config.algorithm)
+        for s, room in zip(samples, rooms, strict=True)
+    ]
+    shaped, given = (np.array(rewards, float) - penalties for rewards in (raw, final))  # None becomes NaN
+    valid = np.flatnonzero(np.isfinite(shaped) & np.isfinite(given))
+    return (
+        [samples[i] for i in valid],
+        shaped[valid].tolist(),
+        given[valid].tolist() if hooks.final_rewards else [],
+    )

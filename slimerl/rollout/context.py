@@ -1,0 +1,73 @@
+"""The one object through which generation, and the plug-ins that it calls, reach the run.
+
+Our code passes it on. `Episode` and slime's functions take no such argument, so CONTEXT carries it to them.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:  # so that `import slimerl` stays quick
+    from asyncio import AbstractEventLoop
+
+    from slimerl.config.eval_sets import EvalSet
+    from slimerl.config.options import Config
+    from slimerl.data.pending import PendingGroups
+    from slimerl.data.prompts import PromptSet
+    from slimerl.engine.dispatcher import Dispatcher, RequestGroup
+    from slimerl.engine.teacher import Teacher
+    from slimerl.plan.plan import Plan
+    from slimerl.rewards.failures import Failures
+    from slimerl.rewards.scorer import Scorer
+    from slimerl.types.hooks import Hooks
+
+
+@dataclass(frozen=True)
+class Context:
+    of_the_run: ClassVar[Context | None] = None  # for a plug-in's own threads, which lack the variable
+
+    config: Config
+    plan: Plan
+    hooks: Hooks
+    loop: AbstractEventLoop
+    pending: PendingGroups
+    eval_sets: list[tuple[EvalSet, PromptSet]]
+    dispatcher: Dispatcher | None
+    teacher: Teacher | None
+    # These narrow, from the run to a rollout or an evaluation set, to a group, and to a trajectory.
+    scorer: Scorer
+    failures: Failures  # of generate functions
+    sampling: dict[str, Any]
+    generate_path: str | None
+    arrays: bool = False  # only our code will read the samples, so their tokens need not become lists
+    evaluation: bool = False
+    eval_set: EvalSet | None = None
+    requests: RequestGroup | None = None
+    prompt: tuple[Any, list[int]] | None = None  # as it was drawn, and its ids
+
+    @property
+    def max_context(self) -> int:
+        return (self.eval_set and self.eval_set.max_context_len) or self.plan.max_context
+
+    @property
+    def aborted(self) -> bool:
+        return bool(self.requests and self.requests.aborted.is_set())
+
+    def counting_apart(self) -> Context:
+        return replace(self, scorer=self.scorer.apart(), failures=self.failures.apart())
+
+    def take_failures(self) -> dict[str, float]:
+        """Raises if too many calls failed."""
+        return {
+            "rollout/generate_failures": float(self.failures.take_counts()[1])
+        } | self.scorer.take_metrics()
+
+
+CONTEXT: ContextVar[Context] = ContextVar("context")
+
+
+def current_context() -> Context | None:
+    """None in a reward worker or a trainer rank."""
+    return CONTEXT.get(Context.of_the_run)

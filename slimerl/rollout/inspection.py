@@ -1,0 +1,88 @@
+"""Shows a rollout dump in the terminal."""
+
+import numbers
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from slimerl.data.dumps import load_dump
+from slimerl.data.tokenizer import load_tokenizer
+from slimerl.tracking.console import printable
+from slimerl.tracking.summaries import trajectory_rewards
+from slimerl.tracking.transcripts import Span, transcribe
+from slimerl.types.errors import UsageError
+from slimerl.types.sample import Group, Sample, Status
+
+STYLES = {"prompt": "dim", "trained": "green", "masked": "yellow underline", "omitted": "dim italic"}
+CHARACTERS = 4000
+
+
+def show_dump(path: Path, tokenizer_path: str | None = None, groups: int = 4) -> None:
+    """With a tokenizer, decodes the tokens and marks the masked ones. Without, shows the stored text."""
+    if groups < 0:
+        raise UsageError(f"cannot show {groups} groups")
+    samples = load_dump(path)
+    if not samples:
+        raise UsageError(f"{path} holds no samples")
+    tokenizer = load_tokenizer(tokenizer_path) if tokenizer_path else None
+    by_group: dict[tuple[int | None, int | None], Group] = defaultdict(list)
+    for position, sample in enumerate(samples):
+        by_group[sample.group_index, position if sample.group_index is None else None].append(sample)
+    key = _reward_key(samples)
+
+    console = Console()
+    console.print(_plain(f"{path}: {_overview(list(by_group.values()), key)}", "bold"))
+    if tokenizer is None and any(
+        sample.effective_response_length < sample.response_length for sample in samples
+    ):
+        console.print(_plain("Give a tokenizer to see which tokens are masked.", "dim"))
+    for position, group in enumerate(list(by_group.values())[:groups]):
+        shown = transcribe(group, tokenizer, key, CHARACTERS)
+        label = "" if shown["label"] is None else f", label {shown['label']}"
+        console.print()
+        console.print(
+            _plain(f"group {position if shown['index'] is None else shown['index']}{label}", "bold cyan")
+        )
+        if shown["prompt"]:
+            console.print(_spans(shown["prompt"]))
+        for each in shown["samples"]:
+            reward = "no reward" if each["reward"] is None else f"reward {each['reward']:.4g}"
+            tokens = f"{each['trained_tokens']} of {each['response_tokens']} tokens trained"
+            console.print(_plain(f"  {reward}, {each['status']}, {tokens}", "bold"))
+            console.print(_spans(each["spans"]))
+    if len(by_group) > groups:
+        console.print(_plain(f"\n{len(by_group) - groups} more not shown", "dim"))
+
+
+def _reward_key(samples: list[Sample]) -> str | None:
+    """A dump does not say which value of a dict reward was trained on: take "score", or the first number."""
+    rewards = [sample.reward for sample in samples if isinstance(sample.reward, dict)]
+    if not rewards or "score" in rewards[0]:
+        return None
+    return next((name for name, value in rewards[0].items() if isinstance(value, numbers.Real)), None)
+
+
+def _overview(groups: list[Group], key: str | None) -> str:
+    samples = [sample for group in groups for sample in group]
+    rewards = [reward for group in groups for reward in trajectory_rewards(group, key)]
+    parts = [
+        f"{len(samples)} samples in {len(groups)} groups",
+        f"mean {key or 'reward'} {fmean(rewards):.4g}" if rewards else "no rewards",
+        f"mean length {fmean(sample.response_length for sample in samples):.0f}",
+        f"{sum(sample.status is Status.TRUNCATED for sample in samples)} truncated",
+    ]
+    return ", ".join(parts)
+
+
+def _plain(text: str, style: str) -> Text:
+    return Text(printable(text), style)  # rich would read markup in a str
+
+
+def _spans(spans: list[Span]) -> Padding:
+    # Brackets tell masked tokens apart where there is no colour, as in a pipe.
+    parts = [_plain(f"⟦{text}⟧" if kind == "masked" else text, STYLES[kind]) for kind, text in spans]
+    return Padding(Text.assemble(*parts), (0, 0, 0, 4), expand=False)

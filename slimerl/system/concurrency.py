@@ -1,0 +1,106 @@
+"""Ways to wait that asyncio lacks. None wraps an error in a group, and none leaves work running."""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
+from functools import cache
+from typing import Any
+
+from slimerl.types.errors import PluginExited
+
+CLEAN_UP_SECONDS = 60
+
+
+def now() -> float:
+    """The running loop's time, for deadlines."""
+    return asyncio.get_running_loop().time()
+
+
+async def together[T](work: Iterable[Awaitable[T]]) -> list[T]:
+    """All results. The first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(tasks)
+
+
+async def watched[T](main: Awaitable[T], *watchers: Awaitable[Any]) -> T:
+    """The result of `main`, unless a watcher, which never returns, raises first."""
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(each) for each in (main, *watchers)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await cancel(tasks)
+
+
+async def in_thread[T](function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """In a daemon thread: a plug-in that never returns must not keep the process from ending."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            with exits_as_errors():
+                future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+@contextlib.contextmanager
+def exits_as_errors() -> Iterator[None]:
+    """Around a user's code, which may call sys.exit() or await a task that it has cancelled."""
+    try:
+        yield
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        if isinstance(error, asyncio.CancelledError) and _being_cancelled():
+            raise
+        # A future cannot hold a StopIteration, and takes the other for its own cancellation.
+        if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
+            raise
+        raise PluginExited(f"a plug-in raised {error!r}:\n{traceback.format_exc().rstrip()}") from None
+
+
+def _being_cancelled() -> bool:
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # no event loop runs on this thread
+        return False
+    return bool(task and task.cancelling())
+
+
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Returns once they have cleaned up."""
+    if running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=CLEAN_UP_SECONDS)
+
+
+async def on_loop[T](loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Awaits work on another thread's loop. Context variables and cancellation carry over."""
+    if asyncio.get_running_loop() is loop:
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+@cache
+def side_loop(name: str) -> asyncio.AbstractEventLoop:
+    """One for each name, on a daemon thread that lasts as long as the process."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:  # a task's sys.exit() ends run_forever, and whoever awaits that task still has to hear
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return loop

@@ -1,0 +1,1 @@
+"""Drives the trainer's ranks through the passes and optimizer steps of each rollout."""

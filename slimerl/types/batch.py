@@ -1,0 +1,78 @@
+"""A rollout as arrays, from the moment that a group is finished. Nothing here holds an object for a token.
+
+Arrays may be read-only views, such as one advantage repeated for all tokens. Replace one to change it.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Sequence:
+    """What the trainer's ranks know of a sample."""
+
+    index: int  # in the rollout
+    group: int
+    trajectory: int
+    tokens: np.ndarray  # [length]
+    targets: np.ndarray  # [loss tokens]: their places in `tokens`, ascending
+    response_length: int
+    weight: float = 0.0  # of each loss token in its step's loss
+    columns: dict[str, np.ndarray] = field(default_factory=dict)  # each [loss tokens]: advantages, ...
+    routes: np.ndarray | None = None  # [length - 1, layers, top_k]: the engine's experts
+
+    def inputs(self, whole: bool = False) -> np.ndarray:
+        """The tokens to run: by default only those that some loss token is predicted from."""
+        return self.tokens if whole else self.tokens[: self.targets[-1] if len(self.targets) else 0]
+
+    @property
+    def response_targets(self) -> np.ndarray:
+        """The loss tokens' places in the response."""
+        return self.targets - (len(self.tokens) - self.response_length)
+
+
+type MicroBatch = list[Sequence]
+type Shares = list[list[MicroBatch]]  # by DP rank
+type Metrics = dict[str, float]
+
+
+@dataclass
+class RolloutBatch:
+    """Each list has one entry for each sample that is trained."""
+
+    sequences: list[Sequence] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    final_rewards: list[float] = field(default_factory=list)  # a plug-in's, which get no baseline; or none
+    versions: list[np.ndarray] = field(default_factory=list)  # [response tokens], or empty if unknown
+    engines: list[str | None] = field(default_factory=list)
+    sample_indices: list[int | None] = field(default_factory=list)
+    truncated: list[bool] = field(default_factory=list)
+    rollout_id: int = 0
+    size: int = 0  # samples, with those that failed
+    metrics: Metrics = field(default_factory=dict)
+
+    def extend(self, other: "RolloutBatch") -> None:
+        """Appends whole groups, and numbers their sequences and trajectories on from ours."""
+        first = len(self.sequences)
+        for sequence in other.sequences:
+            sequence.index += first
+            sequence.trajectory += first
+        for name, column in vars(other).items():
+            if isinstance(column, list):
+                getattr(self, name).extend(column)
+        self.size += other.size
+
+
+@dataclass
+class Progress:
+    total: int  # rollouts in the run
+    trained: int = 0  # rollouts so far, which is also the version of the weights
+    steps: int = 0  # of the optimizer
+
+    @property
+    def remaining(self) -> range:
+        return range(self.trained, self.total)
+
+    def due(self, interval: int | None) -> bool:
+        return self.trained == self.total or bool(interval and self.trained % interval == 0)

@@ -1,0 +1,210 @@
+"""One sample, from its prompt to its reward. The fields are slime's, so plug-ins and dumps carry over."""
+
+import base64
+import copy
+import enum
+import math
+import numbers
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Self
+
+from slimerl.types.errors import SlimerlError
+
+
+class Status(enum.Enum):
+    PENDING = "pending"
+    COMPLETED = "completed"
+    TRUNCATED = "truncated"
+    ABORTED = "aborted"
+    FAILED = "failed"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Status | None":
+        """Plug-ins also give a name in capitals, or a member of an enum of their own."""
+        name = getattr(value, "name", value)
+        return cls.__members__.get(name.upper()) if isinstance(name, str) else None
+
+
+FINISH_REASONS = {"stop": Status.COMPLETED, "length": Status.TRUNCATED, "abort": Status.ABORTED}
+
+
+@dataclass
+class SpecInfo:
+    spec_accept_token_num: int = 0
+    spec_draft_token_num: int = 0
+    spec_verify_ct: int = 0
+    completion_token_num: int = 0
+
+
+@dataclass
+class PrefixCacheInfo:
+    cached_tokens: int = 0
+    total_prompt_tokens: int = 0
+
+
+@dataclass
+class Sample:
+    """`tokens` is the prompt and then the response. Masks, log-probs and versions cover the response only."""
+
+    Status: ClassVar = Status
+
+    group_index: int | None = None
+    index: int | None = None
+    rollout_id: int | None = None  # names a trajectory: its pieces share it
+    prompt: str | list[dict[str, Any]] = ""
+    tokens: list[int] = field(default_factory=list)
+    multimodal_inputs: Any = None
+    multimodal_train_inputs: Any = None
+    multimodal_train_input_id: Any = None
+    apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    response: str = ""
+    response_length: int = 0
+    label: Any = None
+    reward: float | dict[str, Any] | None = None
+    loss_mask: list[int] | None = None
+    weight_versions: list[str] = field(default_factory=list)
+    rollout_log_probs: list[float] | None = None
+    rollout_top_p_token_ids: Any = None
+    rollout_top_p_token_offsets: Any = None
+    rollout_routed_experts: Any = None  # [len(tokens) - 1, layers, top_k], or that flattened
+    remove_sample: bool = False
+    teacher_log_probs: list[float] | None = None
+    status: Any = Status.PENDING
+    metadata: dict[str, Any] = field(default_factory=dict)
+    generate_function_path: str | None = None
+    custom_rm_path: str | None = None
+    train_metadata: dict[str, Any] | None = None
+    session_id: str | None = None
+    non_generation_time: float = 0.0
+    spec_info: SpecInfo = field(default_factory=SpecInfo)
+    prefix_cache_info: PrefixCacheInfo = field(default_factory=PrefixCacheInfo)
+    token_versions: list[int] = field(default_factory=list)  # rollouts trained when each token was sampled
+    engine: str | None = None  # the last one to generate for it
+    open_turn: int = 0  # tokens at its end of a model turn that was cut off
+    origin: dict[str, Any] | None = None  # between partial rollouts: the sample as it was drawn
+
+    @property
+    def prompt_tokens(self) -> list[int]:
+        return self.tokens[: len(self.tokens) - self.response_length]
+
+    @property
+    def effective_response_length(self) -> int:
+        return self.response_length if self.loss_mask is None else int(sum(self.loss_mask))
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in (Status.PENDING, Status.ABORTED)
+
+    def get_reward_value(self, args: Any) -> Any:
+        if args.reward_key and isinstance(self.reward, dict):
+            return self.reward[args.reward_key]
+        return self.reward
+
+    def score(self, key: str | None) -> float | None:
+        """The reward as a number. None, and so not trained, if it failed, is missing or is not finite."""
+        value: Any = None if self.status is Status.FAILED else self.reward
+        if isinstance(value, dict):
+            if (key or "score") not in value:
+                raise SlimerlError(f"a reward has the keys {list(value)}: name one with --reward-key")
+            value = value[key or "score"]
+        if value is None:
+            return None
+        if not isinstance(value, numbers.Real) and getattr(value, "ndim", None) != 0:
+            raise SlimerlError(f"the reward of sample {self.index} is not a number: {value!r:.80}")
+        return float(value) if math.isfinite(value) else None
+
+    def append_response_tokens(
+        self,
+        args: Any = None,
+        *,
+        tokens: list[int] | None = None,
+        log_probs: list[float] | None = None,
+        trainable: bool = True,
+        meta_info: dict[str, Any] | None = None,
+        text: str | None = None,
+        update_terminal_info: bool = True,
+    ) -> None:
+        """Extend the response by sampled tokens or, with trainable=False, by the environment's."""
+        tokens = tokens if tokens and type(tokens) is type(self.tokens) else list(tokens or [])
+        before = self.response_length
+        if log_probs is not None and len(log_probs) != len(tokens):
+            raise ValueError(f"{len(tokens)} tokens came with {len(log_probs)} log-probs")
+        if trainable and tokens and log_probs is None and any(self.rollout_log_probs or []):
+            raise ValueError("trainable tokens need log_probs, since the earlier ones have them")
+        if self.loss_mask is None:
+            self.loss_mask = [1] * before
+        if log_probs is not None and self.rollout_log_probs is None and not any(self.loss_mask):
+            self.rollout_log_probs = [0.0] * before
+        if self.rollout_log_probs is not None:
+            self.rollout_log_probs.extend([0.0] * len(tokens) if log_probs is None else log_probs)
+        self.loss_mask += [int(trainable)] * len(tokens)
+        self.tokens = (
+            self.tokens + tokens if tokens else self.tokens[:]
+        )  # a group's samples may share their prompt's list
+        self.response_length += len(tokens)
+        self.response += text or ""
+        if meta_info:
+            self._record(meta_info, before)
+            if update_terminal_info and "finish_reason" in meta_info:
+                self.status = FINISH_REASONS[meta_info["finish_reason"]["type"]]
+
+    def _record(self, meta: dict[str, Any], start: int) -> None:
+        if versions := meta.get("token_versions"):
+            self.weight_versions += map(str, distinct(versions))
+            known = self.token_versions[:start]
+            unknown = (known[-1:] or versions[:1]) * (start - len(known))  # such as a tool's output
+            self.token_versions = known + unknown + versions
+        elif "weight_version" in meta:
+            self.weight_versions.append(meta["weight_version"])
+        if meta.get("routed_experts"):
+            import numpy as np  # not at the top, so that `import slimerl` stays quick
+
+            self.rollout_routed_experts = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
+        self.engine = meta.get("engine", self.engine)
+        self.prefix_cache_info.cached_tokens += meta.get("cached_tokens", 0)
+        self.prefix_cache_info.total_prompt_tokens += meta.get("prompt_tokens", 0)
+
+    def copy(self) -> Self:
+        """A copy that shares nothing writable."""
+        twin = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, _IMMUTABLE):
+                continue
+            if type(value) in (SpecInfo, PrefixCacheInfo):  # deepcopy is slow, and these are in every sample
+                setattr(twin, name, copy.copy(value))
+            elif isinstance(value, list | dict) and (name in _FLAT_LISTS or not value):
+                setattr(twin, name, value.copy())
+            else:
+                setattr(twin, name, copy.deepcopy(value))
+        return twin
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "status": Status(self.status).value,
+            "spec_info": dict(vars(self.spec_info)),
+            "prefix_cache_info": dict(vars(self.prefix_cache_info)),
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        sample = cls()
+        vars(sample).update(data)
+        sample.status = Status(sample.status)
+        sample.spec_info = _from_known_keys(SpecInfo, data.get("spec_info"))
+        sample.prefix_cache_info = _from_known_keys(PrefixCacheInfo, data.get("prefix_cache_info"))
+        return sample
+
+
+_IMMUTABLE = (str, int, float, Status, type(None))
+_FLAT_LISTS = {"tokens", "loss_mask", "rollout_log_probs", "token_versions", "weight_versions"}
+
+type Group = list[Sample]
+
+
+def _from_known_keys(kind: type, data: dict[str, Any] | None) -> Any:
+    return kind(**{each.name: data[each.name] for each in fields(kind) if data and each.name in data})
+
+
+def distinct(values: list[int]) -> list[int]:
+    """In their order. Most lists hold one value, and `count` sees that ten times faster."""
+    return values[:1] if values and values.count(values[0]) == len(values) else list(dict.fromkeys(values))

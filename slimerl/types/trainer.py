@@ -1,0 +1,111 @@
+"""What slimerl knows of its training backend, which it loads by name, and how it calls that one's ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from slimerl.types.batch import MicroBatch, Shares
+
+TRAINER = "slimerl_megatron.trainer:MegatronTrainer"  # a TrainerRank, built from a TrainerSetup
+
+type Role = Literal["policy", "reference", "teacher", "critic"]
+type Part = Literal["weights", "optimizer"]
+type TensorInfo = tuple[str, tuple[int, ...]]  # Hugging Face name and shape
+
+
+@dataclass(frozen=True)
+class Step:
+    rollout_id: int
+    index: int  # in the rollout
+    number: int  # in the run
+    normalizer: int
+    probe: bool = False  # a pass that only checks an engine's weights
+
+
+@dataclass
+class PassResult:
+    """`outputs` and `sums` come from one rank of each DP replica, so that they add up."""
+
+    outputs: dict[int, np.ndarray] = field(default_factory=dict)  # log-probs or values, by sequence
+    sums: dict[str, float] = field(default_factory=dict)
+    stats: dict[str, float] = field(default_factory=dict)  # of which the largest over the ranks counts
+
+    def add(self, other: "PassResult") -> "PassResult":
+        self.outputs |= other.outputs
+        self.sums |= {name: self.sums.get(name, 0) + value for name, value in other.sums.items()}
+        self.stats |= {name: max(self.stats.get(name, value), value) for name, value in other.stats.items()}
+        return self
+
+
+class TrainerRank(Protocol):
+    """One process of the trainer. torch.distributed is set up; unless it says so, all ranks get each call."""
+
+    def data_parallel_rank(self) -> int: ...
+
+    def score(self, role: Role, step: Step, batches: list[MicroBatch]) -> PassResult:
+        """A forward pass."""
+
+    def begin(self, role: Role, step: Step) -> None:
+        """Starts an optimizer step, with gradients of zero."""
+
+    def accumulate(self, role: Role, step: Step, batches: list[MicroBatch]) -> PassResult:
+        """Adds these micro-batches' gradients. A step may make any number of such calls."""
+
+    def step(self, role: Role, step: Step) -> PassResult:
+        """Sums the gradients over the ranks, and moves the weights."""
+
+    def refresh_reference(self) -> None: ...
+
+    def offload(self, parts: list[Part]) -> None:
+        """Give back the device's spare memory, and offload these parts to the host."""
+
+    def onload(self, parts: list[Part]) -> None: ...
+
+    def save(self, folder: Path) -> None:
+        """Returns once the state may change again. `finish_save` waits for the files."""
+
+    def finish_save(self, wait: bool) -> bool: ...
+
+    def export(self, folder: Path) -> None: ...
+
+    def buckets(self) -> list[list[TensorInfo]]: ...
+
+    def stage(self, bucket: int, share_as: int | None) -> str | None:
+        """Gather a bucket; the one before it stays valid. Returns a handle for a process that knows this
+        rank's device by the index `share_as`."""
+
+    def unstage(self) -> None: ...
+
+    def open_broadcast(self, name: str, address: str, receivers: int) -> int:
+        """On one rank: start a broadcast group, and return the port at which an engine joins it."""
+
+    def send(self, name: str, bucket: int) -> None:
+        """On that rank: start to broadcast a staged bucket."""
+
+    def close_broadcast(self, name: str) -> None: ...
+
+
+type Method[*Args, Result] = Callable[[TrainerRank, *Args], Result]
+
+
+class Ranks(Protocol):
+    """The typed proxy for the trainer's ranks, as in `await ranks.all(TrainerRank.save, folder)`."""
+
+    async def load(self, setup: Any) -> None:
+        """Builds each rank from a TrainerSetup."""
+
+    async def all[*Args, R](self, method: Method[*Args, R], *args: *Args) -> list[R]: ...
+
+    async def each[*Args, R](self, method: Method[*Args, R], args: Sequence[tuple[*Args]]) -> list[R]: ...
+
+    async def one[*Args, R](self, rank: int, method: Method[*Args, R], *args: *Args) -> R: ...
+
+    async def run(
+        self, method: Method[Role, Step, list[MicroBatch], PassResult], role: Role, step: Step, shares: Shares
+    ) -> PassResult:
+        """Gives each rank the share of its DP replica, and adds up the results."""
+
+    def address(self, rank: int) -> str: ...

@@ -1,0 +1,1 @@
+"""Gives the engines the trainer's weights."""

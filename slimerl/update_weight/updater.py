@@ -1,0 +1,109 @@
+"""Gives engines the trainer's weights, each by its own transport. Only the driver talks to engines."""
+
+import asyncio
+from pathlib import Path
+
+from slimerl.engine.pool import Engine, EnginePool
+from slimerl.system import export_folder
+from slimerl.system.concurrency import cancel
+from slimerl.tracking.stopwatch import Stopwatch
+from slimerl.types.engine import EngineClient
+from slimerl.types.errors import EngineRefused, EngineUnavailable, SlimerlError
+from slimerl.types.hooks import Hooks
+from slimerl.types.trainer import Ranks, TensorInfo, TrainerRank
+from slimerl.update_weight.transports import Broadcast, Delivery, Ipc
+
+type Lives = dict[Engine, EngineClient]  # each engine's client when the update began
+
+
+class WeightUpdater:
+    def __init__(
+        self,
+        pool: EnginePool,
+        ranks: Ranks,
+        buckets: list[list[TensorInfo]],
+        hooks: Hooks,
+        watch: Stopwatch,
+        run_dir: Path,
+    ) -> None:
+        self.pool, self.ranks, self.hooks, self.watch = pool, ranks, hooks, watch
+        self.options, self.count = pool.config.weights, len(buckets)
+        self.ipc, self.broadcast = Ipc(pool.plan), Broadcast(pool.plan, ranks, pool, buckets)
+        self.folder = Path(self.options.update_weight_disk_dir or run_dir / "weights").resolve()
+
+    async def update(self, version: int) -> None:
+        with self.watch("update_weights"):
+            await self.push(self.pool.alive(), version)
+
+    async def push(self, engines: list[Engine], version: int) -> None:
+        """The engines must be idle. One that fails is marked dead, and the others go on."""
+        lives = {engine: engine.client for engine in engines}
+        if self.options.update_weight_transport == "disk":
+            await self._through_disk(lives, version)
+        else:
+            await self._in_buckets(lives)
+
+        async def seal(engine: Engine) -> None:
+            await engine.client.flush()  # no key or value of the old weights may be used
+            await engine.client.set_version(version)
+            engine.version = version
+
+        await self.pool.call_each(_survivors(lives), seal)
+
+    async def check(self, engines: list[Engine], version: int, as_loaded: bool) -> None:
+        """Engines that have just loaded the trainer's checkpoint themselves are an independent reference.
+        Otherwise the reference is a first update, and the check is that a second one restores everything."""
+        if not as_loaded:
+            await self.push(engines, version)
+        for action in ("snapshot", "reset_tensors", "compare"):
+            if action == "compare":
+                await self.push(engines, version)
+            for engine in engines:
+                try:
+                    await engine.client.check_weights(action)
+                except (EngineRefused, EngineUnavailable) as error:
+                    raise SlimerlError(
+                        f"--check-weight-update-equal failed on {engine.name}: {error}"
+                    ) from None
+
+    async def _in_buckets(self, lives: Lives) -> None:
+        remote = [engine for engine in lives if engine.plan.transport == "broadcast"]
+        await self.pool.call_each(remote, self.broadcast.connect)
+        indices, ranks = self.ipc.device_indices(list(lives)), self.ipc.rank_of.values()
+
+        async def deliver(offers: dict[Engine, Delivery]) -> None:
+            await self.pool.call_each(filter(offers.get, _survivors(lives)), lambda engine: offers[engine]())
+            for engine in remote:
+                await self.broadcast.drop_if_dead(engine)
+
+        sending = asyncio.ensure_future(deliver({}))
+        try:
+            for bucket in range(self.count):  # each is gathered while the one before it is sent
+                handles = await self.ranks.each(
+                    TrainerRank.stage, [(bucket, indices.get(rank)) for rank in ranks]
+                )
+                await sending
+                offers = {
+                    engine: await (self.broadcast if engine in remote else self.ipc).offer(
+                        engine, bucket, handles
+                    )
+                    for engine in _survivors(lives)
+                }
+                sending = asyncio.ensure_future(deliver(offers))
+            await sending
+        finally:
+            await cancel([sending])
+        await self.ranks.all(TrainerRank.unstage)
+
+    async def _through_disk(self, lives: Lives, version: int) -> None:
+        folder = self.folder / f"weight_v{version:06}"
+        await self.ranks.all(TrainerRank.export, folder)
+        if self.hooks.weights_written:
+            self.hooks.weights_written(folder, [client.url for client in lives.values()])
+        await self.pool.call_each(_survivors(lives), lambda engine: engine.client.update_from_disk(folder))
+        if not self.options.update_weight_disk_keep_files:
+            export_folder.remove(folder)
+
+
+def _survivors(lives: Lives) -> list[Engine]:
+    return [engine for engine, client in lives.items() if engine.lives_as(client)]

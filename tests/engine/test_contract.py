@@ -1,0 +1,112 @@
+"""What the rollout side assumes of an engine, shown by the scripted one and by a real one."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from slimerl.types.errors import EngineRefused
+from slimerl_sglang.client import SGLangClient
+from tests.scripted_engine import ScriptedEngine, decode
+from tests.stack import in_a_loop
+
+PROMPT = [1, *range(20, 50)]
+
+
+@pytest.fixture(params=["scripted", pytest.param("real", marks=pytest.mark.e2e)])
+def connect(request):
+    real = request.getfixturevalue("engine") if request.param == "real" else None
+
+    @contextlib.asynccontextmanager
+    async def connected():
+        async with contextlib.AsyncExitStack() as stack:
+            server = real or await ScriptedEngine(tokens_per_second=500).start()
+            if not real:
+                stack.push_async_callback(server.stop)
+            client = SGLangClient(server.address, real and real.key, 60)
+            stack.push_async_callback(client.close)
+            yield client
+
+    return connected
+
+
+def generate(client, prompt=PROMPT, fields=None, **sampling):
+    sampling = {"ignore_eos": True, "skip_special_tokens": False} | sampling
+    body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+    return client.call("/generate", body | (fields or {}))
+
+
+@in_a_loop
+async def test_a_reply_holds_only_the_new_ids_and_their_log_probs(connect):
+    async with connect() as client:
+        reply = await generate(client, max_new_tokens=5)
+    meta = reply["meta_info"]
+    assert len(reply["output_ids"]) == meta["completion_tokens"] == 5
+    assert [token for _, token, _ in meta["output_token_logprobs"]] == reply["output_ids"]
+    assert all(value <= 0 for value, _, _ in meta["output_token_logprobs"])
+    assert (meta["finish_reason"]["type"], meta["prompt_tokens"]) == ("length", len(PROMPT))
+    assert reply["text"] == decode(reply["output_ids"])
+
+
+@in_a_loop
+async def test_no_new_tokens_gives_the_log_probs_of_the_input(connect):
+    async with connect() as client:
+        reply = await generate(client, fields={"logprob_start_len": len(PROMPT) - 4}, max_new_tokens=0)
+    first, *rest = reply["meta_info"]["input_token_logprobs"]
+    assert reply["output_ids"] == []
+    assert reply["meta_info"]["finish_reason"]["type"] == "length"
+    assert first[0] is None
+    assert [token for value, token, _ in rest if value < 0] == PROMPT[-3:]
+
+
+@in_a_loop
+async def test_a_stop_token_is_among_the_ids_but_not_in_the_text(connect):
+    async with connect() as client:
+        reply = await generate(client, max_new_tokens=5, ignore_eos=False, stop_token_ids=list(range(100)))
+    *before, last = reply["output_ids"]
+    assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": last}
+    assert reply["text"] == decode(before)
+
+
+@pytest.mark.parametrize("abort", [{"rid": "this"}, {"abort_all": True}])
+@in_a_loop
+async def test_an_abort_returns_the_tokens_so_far_and_lets_a_flush_through(connect, abort):
+    async with connect() as client:
+        running = asyncio.ensure_future(generate(client, fields={"rid": "this"}, max_new_tokens=470))
+        await generate(client, max_new_tokens=4)  # by its end the other has begun
+        with pytest.raises(EngineRefused):
+            await client.call("/flush_cache", {})
+        await client.call("/abort_request", abort)
+        reply = await running
+        await client.flush()
+        await client.call("/abort_request", abort)  # of nothing
+    assert reply["meta_info"]["finish_reason"]["type"] == "abort"
+    assert 0 < len(reply["output_ids"]) < 470
+    assert [entry[1] for entry in reply["meta_info"]["output_token_logprobs"]] == reply["output_ids"]
+    assert "weight_version" in reply["meta_info"]
+
+
+@in_a_loop
+async def test_replies_name_the_weight_version(connect):
+    async with connect() as client:
+        await client.call("/update_weight_version", {"new_version": "7", "abort_all_requests": False})
+        assert (await generate(client, max_new_tokens=1))["meta_info"]["weight_version"] == "7"
+        assert (await client.call("/model_info"))["weight_version"] == "7"
+
+
+@in_a_loop
+async def test_a_bad_request_is_a_400_and_the_longest_input_is_served(connect):
+    async with connect() as client:
+        longest = (await client.call("/server_info"))["max_req_input_len"]
+        assert longest in (506, 514)  # `slimerl serve` adds a margin to the model's 512
+        assert (await generate(client, [9] * (longest - 1), max_new_tokens=1))["output_ids"]
+        for bad in (
+            generate(client, [9] * 600, max_new_tokens=1),
+            generate(client, max_new_tokens=510),
+            generate(client, max_new_tokens=-1),
+            generate(client, temperature=-1),
+            client.call("/generate", {"sampling_params": {}}),
+        ):
+            with pytest.raises(EngineRefused) as refusal:
+                await bad
+            assert refusal.value.status == 400

@@ -1,0 +1,239 @@
+"""Requests on their way to an engine: retries, time-outs, deaths and weight updates."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from slimerl.engine import dispatcher
+from slimerl.engine.reply import Reply
+from slimerl.types.errors import EngineRefused, SlimerlError
+from tests.scripted_engine import EOS, decode, encode, log_prob
+from tests.stack import in_a_loop, labels, row_of, says, until
+
+QUICK = "--rollout-health-check-interval 0.02"
+PROMPT = encode("Go:")
+
+
+def ask(run, **sampling):
+    request = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 8} | sampling}
+    return asyncio.ensure_future(run.dispatcher.generate(request | {"return_logprob": True}))
+
+
+async def across_an_update(run, after, **sampling):
+    run.engine.hold = lambda job: len(job.tokens) == after and run.engine.version == "0"
+    reply = ask(run, **sampling)
+    await until(lambda: run.engine.held)
+    await run.update_weights(1)
+    return await reply
+
+
+@in_a_loop
+async def test_a_request_goes_on_after_an_update_and_asks_for_the_rest(stack):
+    async with stack() as run:
+        run.engine.next_token = says("abcdefghij")
+        reply = await across_an_update(run, 5, min_new_tokens=7)
+    meta, second = reply["meta_info"], run.engine.requests[1]
+    assert second["input_ids"] == PROMPT + encode("abcde")
+    assert second["sampling_params"] == {"max_new_tokens": 3, "min_new_tokens": 2}
+    assert (reply["text"], reply["output_ids"]) == ("abcdefgh", encode("abcdefgh"))
+    assert [entry[1] for entry in meta["output_token_logprobs"]] == reply["output_ids"]
+    assert meta["token_versions"] == [0] * 5 + [1] * 3
+    assert (meta["prompt_tokens"], meta["completion_tokens"]) == (3, 8)
+
+
+@pytest.mark.parametrize("keep_stop", [False, True])
+@pytest.mark.parametrize(
+    ("script", "sampling", "length"),
+    [
+        (encode("abSTOPcdefgh"), {"stop": ["STOP"]}, 6),
+        (encode("abcdefghij"), {"stop_token_ids": encode("d")}, 4),
+        ([*encode("abc"), EOS, *encode("defghi")], {}, 4),
+        ([*encode("abc"), EOS, *encode("defghi")], {"ignore_eos": True}, 8),
+    ],
+)
+@in_a_loop
+async def test_an_update_at_any_token_changes_no_reply(stack, script, sampling, length, keep_stop):
+    async with stack() as run:
+        run.engine.next_token, sampling = says(script), sampling | {"no_stop_trim": keep_stop}
+        unbroken = await ask(run, **sampling)
+        assert len(unbroken["output_ids"]) == length
+        for after in range(1, length + 1):
+            await run.update_weights(0)
+            reply = await across_an_update(run, after, **sampling)
+            meta = reply["meta_info"]
+            assert (reply["text"], reply["output_ids"]) == (unbroken["text"], unbroken["output_ids"])
+            assert meta["finish_reason"]["type"] == unbroken["meta_info"]["finish_reason"]["type"]
+            assert meta["output_token_logprobs"] == unbroken["meta_info"]["output_token_logprobs"]
+            assert meta["token_versions"] == [0] * after + [1] * (length - after)
+
+
+@in_a_loop
+async def test_a_request_whose_state_the_engine_forgets_starts_again(stack):
+    async with stack() as run:
+        reply = await across_an_update(run, 5, regex="[a-z]+")
+    assert run.engine.requests[1]["input_ids"] == PROMPT
+    assert reply["meta_info"]["token_versions"] == [1] * 8
+
+
+def test_a_character_may_straddle_two_parts():
+    class Bytes:
+        def decode(self, tokens, **_):
+            return bytes(tokens).decode(errors="replace")
+
+    reply = Reply({"input_ids": [1]}, Bytes(), frozenset())
+    for token, reason in zip("é".encode(), ("abort", "stop"), strict=True):
+        reply.extend(
+            {"text": "?", "output_ids": [token], "meta_info": {"finish_reason": {"type": reason}}}, "", 0
+        )
+    assert reply.result()["text"] == "é"
+
+
+@in_a_loop
+async def test_updates_under_a_whole_rollout_lose_no_token(stack):
+    async with stack("--rollout-batch-size 3 --sglang-server-concurrency 4", engines=2) as run:
+        for engine in run.engines:
+            engine.next_token, engine.hold = says("abcdefgh"), lambda job: len(job.tokens) == 3
+        rollout = asyncio.ensure_future(run.manager.sample(0))
+        for version in (1, 2):
+            await until(lambda: sum(len(engine.held) for engine in run.engines) == 6)
+            await run.update_weights(version)
+        samples = (await rollout).samples
+    for sample in samples:
+        assert (sample.response, sample.loss_mask) == ("abcdefgh", [1] * 8)
+        assert sample.rollout_log_probs == [log_prob(token) for token in sample.tokens[-8:]]
+        assert sample.token_versions == [0, 0, 0, 1, 1, 1, 2, 2]
+        assert sample.weight_versions == ["0", "1", "2"]
+
+
+@in_a_loop
+async def test_a_request_that_waits_for_a_slot_is_not_sent_during_an_update(stack):
+    async with stack("--sglang-server-concurrency 1") as run:
+        run.engine.hold = lambda job: True
+        replies = [ask(run), ask(run)]
+        await until(lambda: run.engine.held)
+        async with run.dispatcher.paused():
+            await asyncio.sleep(0.05)
+            assert (len(run.engine.requests), run.engine.running) == (1, {})
+            run.engine.release()
+        assert [len(reply["output_ids"]) for reply in await asyncio.gather(*replies)] == [8, 8]
+
+
+@in_a_loop
+async def test_a_400_is_not_retried_and_a_503_is(stack):
+    async with stack() as run:
+        run.engine.statuses = [400]
+        with pytest.raises(EngineRefused, match="400"):
+            await ask(run)
+        assert len(run.engine.requests) == 1
+        run.engine.statuses = [503, 500]
+        assert len((await ask(run))["output_ids"]) == 8
+        assert len(run.engine.requests) == 4
+
+
+@in_a_loop
+async def test_retries_have_a_deadline(stack, monkeypatch):
+    monkeypatch.setattr(dispatcher, "RETRY_MARGIN", -119.9)  # twice the health timeout is 120 s
+    async with stack() as run:
+        run.engine.statuses = [503] * 1000
+        with pytest.raises(SlimerlError, match=r"engine-0 keeps failing.*503"):
+            await ask(run)
+        assert len(run.engine.requests) < 10
+
+
+@in_a_loop
+async def test_a_request_that_times_out_is_aborted_on_the_engine(stack):
+    async with stack("--sglang-router-request-timeout-secs 0.3") as run:
+        run.engine.hold = lambda job: True
+        with pytest.raises(SlimerlError, match="--sglang-router-request-timeout-secs"):
+            await ask(run)
+        await until(lambda: run.engine.aborted == 1 and not run.engine.running)
+
+
+@in_a_loop
+async def test_a_rollout_that_times_out_leaves_nothing_running(stack):
+    async with stack("--rollout-timeout 0.3") as run:
+        run.engine.hold = lambda job: True
+        with pytest.raises(SlimerlError, match="rollout 0 did not finish within --rollout-timeout"):
+            await run.manager.sample(0)
+        await until(lambda: not run.engine.running)
+        assert len(run.manager.pending.state(0)["pending"]) == 2
+
+
+@pytest.mark.parametrize("death", ["gone", "stuck"])
+@in_a_loop
+async def test_of_a_slow_engine_and_a_dead_one_only_the_dead_one_is_dropped(stack, death):
+    async with stack(f"{QUICK} --rollout-health-check-timeout 1.5", engines=2) as run:
+        slow, dead = run.engines
+        slow.hold = dead.hold = lambda job: True
+        rollout = asyncio.ensure_future(run.manager.sample(0))
+        await until(lambda: len(slow.held) == len(dead.held) == 2)
+        if death == "gone":
+            await dead.stop()
+        dead.silent = death == "stuck"
+        await until(lambda: len(slow.held) == 4)
+        slow.release()
+        groups = (await rollout).groups
+        assert labels(groups) == [0, 1]
+        assert {sample.engine for group in groups for sample in group} == {"engine-0"}
+        assert [fault.split()[0] for fault in run.faults] == ["engine-1"]
+
+
+@in_a_loop
+async def test_requests_wait_for_the_only_engine_but_not_for_ever(stack):
+    async with stack(f"{QUICK} --engine-start-timeout 0.2") as run:
+        await run.engine.stop()
+        with pytest.raises(SlimerlError, match="no engine came back"):
+            await ask(run)
+
+
+@in_a_loop
+async def test_tokens_of_an_engine_that_lost_its_weights_are_thrown_away(stack):
+    async with stack(QUICK) as run:
+        run.engine.version = "default"  # it restarted between two probes
+        reply = await ask(run)
+    assert reply["meta_info"]["weight_version"] == "0"
+    assert len(run.engine.requests) == 2
+    assert "weight version default" in run.faults[0]
+
+
+@in_a_loop
+async def test_proxy_variables_are_ignored(stack, monkeypatch):
+    for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+        monkeypatch.setenv(name, "http://127.0.0.1:1")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    async with stack() as run:
+        assert len((await run.manager.sample(0)).samples) == 4
+
+
+@in_a_loop
+async def test_a_group_stays_on_one_engine_and_its_prompt_is_prefilled_first(stack):
+    async with stack("--rollout-batch-size 6 --n-samples-per-prompt 4", engines=2) as run:
+        await run.manager.sample(0)
+    rows = [Counter(map(row_of, engine.requests)) for engine in run.engines]
+    assert [list(each.values()) for each in rows] == [[5, 5, 5]] * 2
+    for engine, seen in zip(run.engines, rows, strict=True):
+        for row in seen:
+            limits = [r["sampling_params"]["max_new_tokens"] for r in engine.requests if row_of(r) == row]
+            assert limits == [0, 8, 8, 8, 8]
+
+
+@in_a_loop
+async def test_a_slow_engine_gets_fewer_groups_and_no_more_requests_than_allowed(stack):
+    async with stack("--rollout-batch-size 8 --sglang-server-concurrency 2", engines=2) as run:
+        slow, quick = run.engines
+        slow.hold = lambda job: True
+        rollout = asyncio.ensure_future(run.manager.sample(0))
+        await until(lambda: len(quick.generations) == 14)
+        assert len(slow.generations) <= 2
+        slow.release()
+        assert labels((await rollout).groups) == list(range(8))
+
+
+@in_a_loop
+async def test_a_response_ends_where_the_context_does(stack):
+    async with stack("--rollout-max-context-len 22") as run:
+        for sample in (await run.manager.sample(0)).samples:
+            assert (len(sample.tokens), sample.status.value) == (22, "truncated")
+            assert sample.response == decode(sample.tokens[19:])

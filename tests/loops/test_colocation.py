@@ -1,0 +1,63 @@
+"""A GPU that is taken in turns never holds the trainer's weights and an engine's cache together."""
+
+import asyncio
+from dataclasses import replace
+
+from slimerl.engine.health import State
+from slimerl.types.trainer import TrainerRank
+from tests.scripted_engine import encode
+from tests.stack import in_a_loop, until
+
+
+def sharing_one_gpu(plan):
+    engines = tuple(replace(engine, colocated=True) for engine in plan.generation.engines)
+    generation = replace(plan.generation, engines=engines, offload=True)
+    return replace(plan, generation=generation, trainer=replace(plan.trainer, offload=True))
+
+
+class Account:
+    """Keeps account of what is awake in the trainer, and checks each time that there is room."""
+
+    def __init__(self, run):
+        self.engines, self.awake, self.pushes = run.engines, set(), 0
+        run.parts.trainer.ranks.watch = self
+
+    def __call__(self, method, argument):
+        if method is TrainerRank.onload:
+            assert all("kv_cache" in engine.released for engine in self.engines)
+            self.awake |= set(argument)
+        elif method is TrainerRank.offload:
+            self.awake -= set(argument)
+        else:
+            assert method is TrainerRank.export and self.awake == {"weights"}
+            assert not any("weights" in engine.released for engine in self.engines)
+            self.pushes += 1
+
+
+@in_a_loop
+async def test_a_turn_gives_all_memory_back(stack):
+    async with stack(engines=2, edit_plan=sharing_one_gpu) as run:
+        colocation, trainer = run.parts.colocation, Account(run)
+        async with colocation.trainer_turn():
+            assert trainer.awake == {"weights", "optimizer"} and not run.pool.serving()
+            run.parts.progress.trained = 1
+            async with colocation.handing_back():
+                await run.parts.weights.update(1)
+        assert (trainer.pushes, trainer.awake, len(run.pool.serving())) == (1, set(), 2)
+        assert [engine.released for engine in run.engines] == [set(), set()]
+
+
+@in_a_loop
+async def test_a_new_engine_gets_weights_while_another_is_in_mid_request(stack):
+    async with stack(engines=2, edit_plan=sharing_one_gpu) as run:
+        colocation, trainer = run.parts.colocation, Account(run)
+        new = run.pool.engines[1]
+        new.health.state = State.STALE
+        run.engine.hold = lambda job: len(job.tokens) == 3 and len(run.engine.generations) == 1
+        request = {"input_ids": encode("Hello"), "sampling_params": {"max_new_tokens": 5}}
+        reply = asyncio.create_task(run.dispatcher.generate(request))
+        await until(lambda: run.engine.held)
+        await colocation.first_update([new])
+        assert (trainer.pushes, trainer.awake, len(run.pool.serving())) == (1, set(), 2)
+        assert [engine.released for engine in run.engines] == [set(), set()]
+        assert len((await reply)["output_ids"]) == 5

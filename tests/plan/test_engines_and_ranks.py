@@ -1,0 +1,156 @@
+"""What the Plan gives SGLang, NCCL and the ranks, and what it knows that they cannot do."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from slimerl.compat.flags import parse
+from slimerl.plan.hardware import GIB, Hardware
+from slimerl.plan.planner import make_plan
+from slimerl.types.errors import UsageError
+from slimerl_megatron import models
+from tests.plan.test_plan import JOB, REPLAY, SIZES, machines, plan_of
+
+CUMEM = "NCCL_CUMEM_ENABLE"
+APART = "--actor-num-gpus-per-node 4 --rollout-num-gpus 4"
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+QWEN3_1_7B = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 28,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": True,
+}
+
+
+def cumem(plan):
+    return [
+        (e.defaults | e.variables)[CUMEM] for e in (plan.trainer.environment, plan.generation.environment)
+    ]
+
+
+def plan_for(config, flags="", hardware=None):
+    return make_plan(parse(f"{JOB} {flags}".split()), models.describe(config), hardware or machines(1))
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"),
+    [("", "0"), (f"""--train-env-vars '{{"{CUMEM}": "1"}}'""", "1"), ("--sglang-enable-symm-mem", "1")],
+)
+def test_both_ends_of_a_broadcast_share_buffers_in_one_way(flags, value):
+    assert cumem(plan_of(f"{APART} {flags}", machines(8))) == [value] * 2
+
+
+def test_an_engine_across_gb200_nodes_keeps_sglangs_choice():
+    nodes = tuple(replace(node, gpu_name="NVIDIA GB200") for node in machines(4, 4, 4).nodes)
+    flags = "--actor-num-gpus-per-node 4 --rollout-num-gpus 8 --rollout-num-gpus-per-engine"
+    assert cumem(plan_of(f"{flags} 8", Hardware(nodes, shared=True))) == ["1", "1"]
+    assert cumem(plan_of(f"{flags} 4", Hardware(nodes, shared=True))) == ["0", "0"]
+
+
+def test_sglangs_fatal_checks_only_warn():
+    defaults = plan_of("", machines(2)).generation.environment.defaults
+    assert defaults["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] == "0"
+    assert defaults["SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("flags", "ordinary"),
+    [("--offload", [True, True]), ("--no-offload-rollout", [True, False]), (APART, [False, False])],
+)
+def test_offloading_and_ipc_get_ordinary_segments(flags, ordinary):
+    plan = plan_of(flags, machines(8))
+    assert [role.environment.ordinary_segments for role in (plan.trainer, plan.generation)] == ordinary
+
+
+def test_experts_get_a_runner_that_takes_updates():
+    assert plan_of("", machines(1), "qwen3_moe").generation.server_flags["moe-runner-backend"] == ("triton",)
+    assert "moe-runner-backend" not in plan_of("", machines(1)).generation.server_flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sglang-quantization fp8", "quantization fp8 cannot work: .*no update"),
+        ("--sglang-torchao-config int8wo", "torchao-config int8wo cannot work"),
+        ("--sglang-dp-size 2", "dp-size 2 cannot work"),
+        ("--sglang-data-parallel-size 2 --debug-rollout-only", "dp-size 2 cannot work"),
+        ("--sglang-speculative-algorithm EAGLE", "EAGLE cannot work: .*draft model"),
+        ("--sglang-speculative-algorithm EAGLE3", "EAGLE3 cannot work"),
+        ("--sglang-speculative-algorithm NGRAM --update-weight-transport disk", "update from disk"),
+        ("--sglang-speculative-algorithm NGRAM --sglang-speculative-accept-threshold-acc 0.5", "below 1"),
+        ("--sglang-speculative-algorithm NGRAM --device cpu", "turns greedy"),
+        ("--sglang-enable-deterministic-inference --device cpu", "needs a GPU"),
+        ("--sglang-moe-runner-backend flashinfer_trtllm", "repacks the experts"),
+        ("--sglang-moe-runner-backend auto", "repacks the experts"),
+        ("--sglang-context-length 100 --rollout-max-context-len 200", "is below --rollout-max-context-len"),
+        (f"""--sglang-enable-symm-mem --train-env-vars '{{"{CUMEM}": "0"}}'""", f"needs {CUMEM}=1"),
+    ],
+)
+def test_a_server_flag_that_cannot_work_is_refused(flags, message):
+    with pytest.raises(UsageError, match=message):
+        plan_of(flags, machines(2), "qwen3_moe")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--sglang-quantization fp8 --debug-rollout-only",
+        "--sglang-dp-size 2 --sglang-enable-dp-attention --rollout-num-gpus-per-engine 2",
+        "--sglang-speculative-algorithm NGRAM --sglang-speculative-accept-threshold-acc 1.0",
+        "--sglang-enable-deterministic-inference",
+    ],
+)
+def test_one_that_can_reaches_the_server(flags):
+    assert flags.split()[0].removeprefix("--sglang-") in plan_of(flags, machines(2)).generation.server_flags
+
+
+def test_an_engine_is_told_the_context_that_yarn_gives():
+    config = SIZES | {"model_type": "llama", "max_position_embeddings": 128, "rope_scaling": YARN}
+    generation = plan_for(config).generation
+    assert generation.server_flags["context-length"] == ("520",)
+    assert generation.environment.variables["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] == "1"
+    assert plan_for(config, "--sglang-context-length 300").max_context == 300
+
+
+def test_a_yarn_factor_that_sglang_ignores_is_refused_by_name():
+    def config(**more):
+        return SIZES | {"model_type": "llama", "rope_scaling": YARN | more}
+
+    with pytest.raises(UsageError, match=r"attention_factor=1\.0"):
+        plan_for(config(attention_factor=1.0))
+    with pytest.raises(UsageError, match="attn_factor"):
+        plan_for(config(attn_factor=0.878))
+    assert plan_for(config(attention_factor=1.1386294)).generation
+    assert plan_for(config(attention_factor=1.0), REPLAY).trainer
+
+
+def test_the_estimate_counts_a_sample_that_is_over_the_budget():
+    short, long = (plan_for(QWEN3_1_7B, f"--rollout-max-response-len {n}") for n in (1024, 32768))
+    assert [round(plan.memory["trainer"].peak / GIB) for plan in (short, long)] == [41, 77]
+    assert not short.warnings
+    assert re.search("33792 tokens runs whole.*--recompute-granularity", long.warnings[0])
+    assert not plan_for(QWEN3_1_7B, "--rollout-max-response-len 32768 --recompute-granularity full").warnings
+
+
+def test_an_offloaded_engines_graphs_are_counted_beside_the_trainer():
+    flags = "--rollout-max-response-len 1024 --offload"
+    plan = plan_for(QWEN3_1_7B, flags)
+    room = plan.memory["trainer"].peak + 2 * GIB + plan.memory["engine"].unreleased // 2
+    card = Hardware((replace(machines(1).nodes[0], gpu_memory=room),))
+    assert "the trainer's GPUs need" in plan_for(QWEN3_1_7B, flags, card).warnings[0]
+    assert not plan_for(QWEN3_1_7B, f"{flags} {REPLAY}", card).warnings
+
+
+def test_kl_settings_that_do_less_than_they_say_are_pointed_out():
+    (warning,) = plan_of("--use-kl-loss --kl-loss-coef 0.1").warnings
+    assert "k2 or k3" in warning
+    assert not plan_of("--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k3").warnings
+    (note,) = plan_of("--kl-coef 0.01").notes
+    assert "cancels the coefficient" in note
+    assert not plan_of("--kl-coef 0.01 --advantage-estimator rloo").notes

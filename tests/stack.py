@@ -1,0 +1,153 @@
+"""A run as `start_roles` wires it, in this process: scripted engines, scripted ranks and no Ray."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import pickle
+import shlex
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from slimerl.compat.flags import parse
+from slimerl.launch import event_loop
+from slimerl.launch.inputs import read_inputs
+from slimerl.launch.preview import Preview
+from slimerl.launch.roles import start_roles, supervise_engines
+from slimerl.launch.start import find_start
+from slimerl.system.concurrency import cancel
+from slimerl.tracking.run_logger import RunLogger
+from slimerl.tracking.tracker import Tracker
+from slimerl.types.trainer import PassResult
+from tests import tiny
+from tests.scripted_engine import ScriptedEngine, decode, encode
+
+PLUGIN = "tests.rollout.plugin"
+DEADLINE = 60
+
+
+def in_a_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        event_loop.run(asyncio.wait_for(test(*args, **kwargs), DEADLINE), DEADLINE)
+
+    return run
+
+
+async def until(condition):
+    async with asyncio.timeout(DEADLINE / 2):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+def write_inputs(folder, rows=100, **sizes):
+    """A checkpoint with no weights, and prompts whose label is their row."""
+    tiny.tokenizer().save_pretrained(tiny.config_only(folder / "model", **sizes))
+    lines = (json.dumps({"input": f"This is row {row:05}:", "label": row}) + "\n" for row in range(rows))
+    (folder / "prompts.jsonl").write_text("".join(lines))
+    return folder
+
+
+def row_of(request):
+    return int(decode(request["input_ids"]).partition(":")[0][-5:])
+
+
+def says(text):
+    """A `next_token` whose replies to the prompts of `write_inputs` spell `text`, a string or ids."""
+    ids, colon = encode(text) if isinstance(text, str) else text, encode(":")[0]
+    return lambda so_far: ids[len(so_far) - so_far.index(colon) - 1]
+
+
+def labels(groups):
+    return [group[0].label for group in groups]
+
+
+class ScriptedRanks:
+    """They take what real ones would, and answer at once. The trainer's log-probs are the engine's."""
+
+    def __init__(self):
+        self.watch = lambda method, *args: None
+
+    async def load(self, setup): ...
+
+    async def all(self, method, *args):
+        self.watch(method, *args)
+        return [PassResult()]
+
+    async def one(self, rank, method, *args):
+        return []
+
+    async def run(self, method, role, step, shares):
+        for share in shares:
+            pickle.dumps(share, 5)
+        sequences = [sequence for share in shares for batch in share for sequence in batch]
+        outputs = {sequence.index: sequence.columns["rollout_log_probs"].copy() for sequence in sequences}
+        return PassResult(outputs, {"tokens": 1, "attended": 1, "loss_tokens": 1})
+
+
+class Stack:
+    def __init__(self, inputs, engines, run):
+        self.inputs, self.engines, self.parts, self.manager = inputs, engines, run, run.rollouts
+        self.dispatcher, self.pool = run.colocation.dispatcher, run.colocation.dispatcher.pool
+        self.warm_up = []  # the requests that an engine got at its start
+
+    @property
+    def engine(self):
+        return self.engines[0]
+
+    @property
+    def buffer(self):
+        return self.manager.pending.source.buffer
+
+    @property
+    def faults(self):
+        return [event["message"] for event in self.records("events")]
+
+    def records(self, name):
+        return list(
+            map(json.loads, (self.parts.logger.tracker.run_dir / f"{name}.jsonl").read_text().splitlines())
+        )
+
+    async def update_weights(self, version):
+        async with self.parts.colocation.trainer_turn():
+            self.parts.progress.trained = version
+            async with self.parts.colocation.handing_back():
+                await self.parts.weights.update(version)
+
+
+@contextlib.asynccontextmanager
+async def running(folder, flags="", engines=1, asynchronous=False, info=None, edit_plan=None, **values):
+    """`engines` is a count, or the addresses of ones that run. `info` adds to their /server_info.
+
+    `values` are set on the plug-ins' args.
+    """
+    async with contextlib.AsyncExitStack() as exits:
+        servers = [await ScriptedEngine().start() for _ in range(engines if isinstance(engines, int) else 0)]
+        for server in servers:
+            exits.push_async_callback(server.stop)
+            server.info |= info or {}
+        addresses = [server.address for server in servers] or engines
+        usual = (
+            f"--hf-checkpoint {folder}/model --prompt-data {folder}/prompts.jsonl --label-key label "
+            "--device cpu --rm-type random --num-rollout 10 --rollout-batch-size 2 --n-samples-per-prompt 2 "
+            f"--rollout-max-response-len 8 --rollout-external-engine-addrs {' '.join(addresses)} "
+            "--update-weight-transport disk"
+        )
+        config = parse(shlex.split(f"{usual} {flags}"))
+        plan = Preview(config, asynchronous).plan
+        plan = replace(plan, generation=replace(plan.generation, probe_weights=False))  # tests count requests
+        inputs = read_inputs(config, edit_plan(plan) if edit_plan else plan)
+        vars(inputs.args).update(values)
+        tracker = Tracker(config.tracking, Path(tempfile.mkdtemp(dir=folder)), "id", {})
+        logger = RunLogger(config, tracker, inputs.tokenizer, inputs.num_rollout)
+        run = await start_roles(exits, inputs, find_start(inputs), logger, ScriptedRanks(), {}, no_metrics)
+        stack = Stack(inputs, servers, run)
+        for server in servers:
+            stack.warm_up, server.requests = server.requests, []
+        exits.push_async_callback(cancel, list(map(asyncio.ensure_future, supervise_engines(run))))
+        yield stack
+
+
+async def no_metrics():
+    return {}
