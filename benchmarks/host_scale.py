@@ -2,6 +2,7 @@
 
 It and a tenth of it each run in a fresh process, against a canned engine in another: dispatch, rewards,
 metrics, advantages, the split over 8 ranks, and pickling for them. Exits with status 1 if a target is missed.
+Further flags go to the job, such as `--custom-rm-path benchmarks.host_scale.reward`.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 from aiohttp import web
 
 from slimerl.launch import event_loop
+from slimerl.types.sample import Sample
 from tests.scripted_engine import ScriptedEngine
 from tests.stack import running, write_inputs
 
@@ -48,6 +50,10 @@ class CannedEngine(ScriptedEngine):
         return web.Response(body=self.replies[0], content_type="application/json")
 
 
+async def reward(args: object, sample: Sample) -> int:
+    return sample.tokens[-1] % 2
+
+
 async def serve() -> None:
     print((await CannedEngine().start()).address, flush=True)
     await asyncio.to_thread(sys.stdin.read)
@@ -58,10 +64,10 @@ def memory(field: str) -> int:
     return int(kibibytes) * 1024
 
 
-async def measure(folder: Path, address: str, samples: int, concurrency: int) -> dict[str, float]:
+async def measure(folder: Path, address: str, samples: int, more: list[str]) -> dict[str, float]:
     flags = (
         f"--rollout-batch-size {samples // GROUP} --n-samples-per-prompt {GROUP} --actor-num-gpus-per-node 8 "
-        f"--rollout-max-response-len {TOKENS} --sglang-server-concurrency {concurrency}"
+        f"--rollout-max-response-len {TOKENS} --sglang-server-concurrency 64 {' '.join(more)}"
     )
     async with running(folder, flags, [address]) as run:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -80,7 +86,7 @@ async def measure(folder: Path, address: str, samples: int, concurrency: int) ->
     }
 
 
-def in_this_process(samples: int, concurrency: int) -> dict[str, float]:
+def in_this_process(samples: int, more: list[str]) -> dict[str, float]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
         tempfile.TemporaryDirectory() as name,
@@ -90,10 +96,8 @@ def in_this_process(samples: int, concurrency: int) -> dict[str, float]:
         folder = write_inputs(
             Path(name), samples // GROUP, vocab_size=VOCAB, max_position_embeddings=2 * TOKENS
         )
-        event_loop.run(
-            measure(folder, address, GROUP, concurrency), 600
-        )  # late imports are not the batch's cost
-        return event_loop.run(measure(folder, address, samples, concurrency), 600)
+        event_loop.run(measure(folder, address, GROUP, more), 600)  # late imports are not the batch's cost
+        return event_loop.run(measure(folder, address, samples, more), 600)
 
 
 def command(*flags: str) -> list[str]:
@@ -103,15 +107,14 @@ def command(*flags: str) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--samples", type=int, help="measure only this size, in this process")
-    parser.add_argument("--concurrency", type=int, default=64, help="requests at a time")
     parser.add_argument("--serve", action="store_true", help="be the engine")
-    options = parser.parse_args()
+    options, more = parser.parse_known_args()
     if options.serve:
         asyncio.run(serve())
     elif options.samples:
-        print(json.dumps(in_this_process(options.samples, options.concurrency)))
+        print(json.dumps(in_this_process(options.samples, more)))
     else:
-        commands = (command(f"--samples={size}", f"--concurrency={options.concurrency}") for size in SIZES)
+        commands = (command(f"--samples={size}", *more) for size in SIZES)
         runs = [json.loads(subprocess.check_output(each)) for each in commands]
         print(f"{'samples':<22}{SIZES[0]:>9}{SIZES[1]:>9}")
         for name in runs[0]:

@@ -1,7 +1,6 @@
 """The `slimerl` command. Each subcommand imports what it needs, so that help is instant."""
 
 import argparse
-import logging
 import os
 import sys
 import threading
@@ -13,7 +12,7 @@ from typing import NoReturn
 from slimerl import api
 from slimerl.tracking.console import printable
 from slimerl.types.credentials import masked
-from slimerl.types.errors import SlimerlError, Terminated, UsageError
+from slimerl.types.errors import SlimerlError, Terminated, UsageError, log
 
 HELP = {"-h", "--help"}
 EXIT_SECONDS = 30  # for threads to end, once the command has
@@ -67,10 +66,8 @@ def model_args(argv: list[str]) -> None:
 
     parser = _parser("model-args")
     parser.add_argument("checkpoint", help="a folder or a hub name")
-    print(
-        model_args_script(read_architecture(local_folder(parser.parse_args(argv).checkpoint, weights=False))),
-        end="",
-    )
+    folder = local_folder(parser.parse_args(argv).checkpoint, weights=False)
+    print(model_args_script(read_architecture(folder)), end="")
 
 
 def report(argv: list[str]) -> None:
@@ -104,9 +101,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(
-        prog="slimerl", description="Reinforcement learning for language models."
-    )
+    parser = argparse.ArgumentParser("slimerl", description="Reinforcement learning for language models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         commands.add_parser(name, help=command.__doc__)
@@ -114,7 +109,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         COMMANDS[argv[0]](argv[1:])
     except SlimerlError as error:
-        logging.getLogger("slimerl").debug("the run ended", exc_info=True)
+        log.debug("the run ended", exc_info=True)
         stopped = isinstance(error, Terminated)
         print(printable(str(error) if stopped else f"error: {error}"), file=sys.stderr)
         return 143 if stopped else 2 if isinstance(error, UsageError) else 1
@@ -122,7 +117,7 @@ def main(argv: list[str] | None = None) -> int:
         print("interrupted", file=sys.stderr)
         return 130
     except Exception:  # a plug-in's, or a fault of ours
-        logging.getLogger("slimerl").debug("the run ended", exc_info=True)
+        log.debug("the run ended", exc_info=True)
         print(printable(masked(traceback.format_exc())), end="", file=sys.stderr)
         return 1
     return 0
@@ -139,7 +134,5 @@ def run(argv: list[str] | None = None) -> NoReturn:
     sys.exit(status)
 
 
-def _parser(command: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        prog=f"slimerl {command}", description=COMMANDS[command].__doc__, allow_abbrev=False
-    )
+def _parser(name: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(f"slimerl {name}", description=COMMANDS[name].__doc__, allow_abbrev=False)

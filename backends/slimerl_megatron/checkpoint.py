@@ -1,6 +1,6 @@
 """Reads and writes Megatron's distributed checkpoint (torch_dist).
 
-Each rank writes the boxes of the whole tensors that its optimizer owns, and reads the boxes that it needs.
+Each rank writes the slices of the whole tensors that its optimizer owns, and reads the slices that it needs.
 So nothing is gathered, and any layout reads what any other wrote.
 """
 
@@ -33,7 +33,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from slimerl.system.files import save_tensors, sync_files
-from slimerl.types.errors import SlimerlError, UsageError, writing
+from slimerl.types.errors import SlimerlError, UsageError, damaged, writing
 from slimerl_megatron.optimizer import Learner
 from slimerl_megatron.shards import EMBEDDING, OUTPUT, VALUE_HEAD, Shard
 
@@ -42,7 +42,7 @@ STATE_KEYS = {"param": "param", "master_param": "param", "exp_avg": "exp_avg", "
 
 
 @dataclass(frozen=True)
-class Box:
+class StoredSlice:
     key: str
     shape: tuple[int, ...]  # of the whole tensor
     offset: tuple[int, ...]
@@ -60,34 +60,23 @@ class Writer:
     def prepare(self, folder: Path, group: Any, snapshot: bool) -> Callable[[], None]:
         """Returns the function that writes. After a snapshot, it may run while training goes on."""
         if self.learner:
-            boxes = list(_owned_boxes(self.shards, self.learner, weights=True, state=self.with_optimizer))
+            slices = list(_owned_slices(self.shards, self.learner, weights=True, state=self.with_optimizer))
         else:
-            boxes = [
-                region
-                for shard in self.shards
-                for region in _boxes(shard, "", shard.parameter.data.view(-1), 0)
-            ]
-        boxes = list({(region.key, region.offset): region for region in boxes}.values())
+            slices = [part for shard in self.shards for part in _whole(shard)]
+        slices = list({(part.key, part.offset): part for part in slices}.values())
         if snapshot:
-            self._host = self._host or [torch.empty_like(region.data, device="cpu") for region in boxes]
-            boxes = [
-                replace(region, data=host.copy_(region.data))
-                for region, host in zip(boxes, self._host, strict=True)
-            ]
+            self._host = self._host or [torch.empty_like(part.data, device="cpu") for part in slices]
+            slices = [replace(x, data=host.copy_(x.data)) for x, host in zip(slices, self._host, strict=True)]
         common = {"checkpoint_version": 3.0}
         if self.learner and self.with_optimizer:
             common["adam_steps"] = self.learner.steps_taken
-        return functools.partial(_write, boxes, common, folder, group)
+        return functools.partial(_write, slices, common, folder, group)
 
 
-def _write(boxes: list[Box], common: dict[str, Any], folder: Path, group: Any) -> None:
+def _write(slices: list[StoredSlice], common: dict[str, Any], folder: Path, group: Any) -> None:
     try:
-        dcp.save(
-            {},
-            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
-            planner=_SavePlanner(boxes),
-            process_group=group,
-        )
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(slices), process_group=group)
     except dcp.CheckpointException as error:  # a BaseException, which nothing above expects
         raise SlimerlError(f"cannot save {folder}: {_cause(error, folder)}") from None
     with writing(folder):
@@ -112,23 +101,19 @@ def load_weights(shards: list[Shard], folder: Path) -> None:
     for key in stored:
         if key.startswith(tuple(surplus)) and "_extra_state" not in key:
             raise UsageError(f"the checkpoint {folder} has {key}, which by config.json the model lacks")
-    boxes = [
-        region
-        for shard in shards
-        for region in _boxes(shard, "", shard.parameter.data.view(-1), 0, stored)
-        if region.key in stored or shard.weight is not VALUE_HEAD  # a critic may start from a policy
-    ]
-    _read(boxes, folder, stored)
+    # A critic may start from a policy.
+    shards = [shard for shard in shards if shard.weight is not VALUE_HEAD or VALUE_HEAD.megatron in stored]
+    _read([part for shard in shards for part in _whole(shard, stored)], folder, stored)
 
 
 def load_optimizer(shards: list[Shard], learner: Learner, folder: Path) -> None:
     common = torch.load(folder / COMMON, weights_only=True)
     if "adam_steps" in common:
-        _read(list(_owned_boxes(shards, learner, weights=False, state=True)), folder, _read_metadata(folder))
+        _read(list(_owned_slices(shards, learner, weights=False, state=True)), folder, _read_metadata(folder))
         learner.set_steps_taken(common["adam_steps"])
 
 
-def _owned_boxes(shards: list[Shard], learner: Learner, weights: bool, state: bool) -> Iterator[Box]:
+def _owned_slices(shards: list[Shard], learner: Learner, weights: bool, state: bool) -> Iterator[StoredSlice]:
     by_parameter = defaultdict(list)
     for shard in shards:
         by_parameter[shard.parameter].append(shard)
@@ -139,11 +124,15 @@ def _owned_boxes(shards: list[Shard], learner: Learner, weights: bool, state: bo
         if weights:
             flat.append(("", parameter.data.view(-1)[start : start + len(tensors["param"])]))
         for shard, (prefix, tensor) in itertools.product(by_parameter[parameter], flat):
-            yield from _boxes(shard, prefix, tensor, start)
+            yield from _slices(shard, prefix, tensor, start)
 
 
-def _boxes(shard: Shard, prefix: str, flat: Tensor, start: int, stored: Any = None) -> Iterator[Box]:
-    """The boxes that `flat` fills, which stands for the parameter's elements from `start` on."""
+def _whole(shard: Shard, stored: Any = None) -> Iterator[StoredSlice]:
+    return _slices(shard, "", shard.parameter.data.view(-1), 0, stored)
+
+
+def _slices(shard: Shard, prefix: str, flat: Tensor, start: int, stored: Any = None) -> Iterator[StoredSlice]:
+    """The slices that `flat` fills, which stands for the parameter's elements from `start` on."""
     key, outer_shape, outer_offset = _place(shard, stored)
     for piece in shard.megatron():
         origin = int(piece.data.storage_offset()) - int(shard.parameter.storage_offset()) - start
@@ -155,7 +144,7 @@ def _boxes(shard: Shard, prefix: str, flat: Tensor, start: int, stored: Any = No
             size = (rows, width) if rows else (1, min(width - column, stop - at))
             offset = tuple(side.start + i for side, i in zip(piece.region, (row, column), strict=False))
             data = flat[at : at + size[0] * size[1]].view(*[1] * len(outer_shape), *size[: piece.data.ndim])
-            yield Box(prefix + key, outer_shape + piece.shape, outer_offset + offset, data)
+            yield StoredSlice(prefix + key, outer_shape + piece.shape, outer_offset + offset, data)
             at += data.numel()
 
 
@@ -167,9 +156,8 @@ def _place(shard: Shard, stored: Any) -> tuple[str, tuple[int, ...], tuple[int, 
         return name, shape, offset
     # Megatron's keys depend on its layer spec, and have no layer axis if layers may differ.
     names = (name, name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"))
-    places = [
-        (n.replace("{layer}.", ""), (shard.model.layers, *shape), (shard.layer, *offset)) for n in names
-    ]
+    stacked = (shard.model.layers, *shape), (shard.layer, *offset)
+    places = [(n.replace("{layer}.", ""), *stacked) for n in names]
     places += [(n.format(layer=shard.layer), shape, offset) for n in names]
     return next((place for place in places if stored and place[0] in stored), places[0])
 
@@ -178,55 +166,45 @@ def _read_metadata(folder: Path) -> dict[str, Any]:
     try:
         return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     except Exception as error:
-        raise UsageError(
-            f"the checkpoint {folder} is damaged: its .metadata cannot be read: {error!r}"
-        ) from None
+        raise damaged(folder, f"its .metadata cannot be read: {error!r}") from None
 
 
-def _read(boxes: list[Box], folder: Path, stored: dict[str, Any]) -> None:
-    for region in boxes:
-        if region.key not in stored:
-            raise UsageError(f"the checkpoint {folder} has no tensor {region.key}")
-        size = tuple(stored[region.key].size)
-        has_padding = region.key.endswith((EMBEDDING, OUTPUT)) and size[0] > region.shape[0]
+def _read(slices: list[StoredSlice], folder: Path, stored: dict[str, Any]) -> None:
+    for part in slices:
+        if part.key not in stored:
+            raise UsageError(f"the checkpoint {folder} has no tensor {part.key}")
+        size = tuple(stored[part.key].size)
+        has_padding = part.key.endswith((EMBEDDING, OUTPUT)) and size[0] > part.shape[0]
         first_axis = 1 if has_padding else 0
-        if size[first_axis:] != region.shape[first_axis:]:
-            raise UsageError(f"{region.key} in {folder} is {size}; config.json says {region.shape}")
+        if size[first_axis:] != part.shape[first_axis:]:
+            raise UsageError(f"{part.key} in {folder} is {size}; config.json says {part.shape}")
     try:
-        dcp.load(
-            {}, storage_reader=dcp.FileSystemReader(folder), planner=_LoadPlanner(boxes, stored), no_dist=True
-        )
+        reader = dcp.FileSystemReader(folder)
+        dcp.load({}, storage_reader=reader, planner=_LoadPlanner(slices, stored), no_dist=True)
     except dcp.CheckpointException as error:
-        raise UsageError(
-            f"the checkpoint {folder} is damaged: {next(iter(error.failures.values()))[0]}"
-        ) from None
+        raise damaged(folder, next(iter(error.failures.values()))[0]) from None
 
 
-def _chunk(region: Box) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(Size(region.offset), region.data.shape)
+def _chunk(part: StoredSlice) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(Size(part.offset), part.data.shape)
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, boxes: list[Box]) -> None:
+    def __init__(self, slices: list[StoredSlice]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.boxes = {(region.key, region.offset): region for region in boxes}
+        self.slices = {(part.key, part.offset): part for part in slices}
 
     def create_local_plan(self) -> SavePlan:
-        items = [
-            WriteItem(
-                MetadataIndex(region.key, Size(region.offset)),
-                WriteItemType.SHARD,
-                tensor_data=TensorWriteData(
-                    _chunk(region), TensorProperties(region.data.dtype), Size(region.shape)
-                ),
-            )
-            for region in self.boxes.values()
-        ]
+        items = []
+        for part in self.slices.values():
+            data = TensorWriteData(_chunk(part), TensorProperties(part.data.dtype), Size(part.shape))
+            index = MetadataIndex(part.key, Size(part.offset))
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def create_global_plan(self, plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        """torch would compare every pair of a tensor's boxes, for minutes with many experts. A sum of their
-        sizes also finds a box that is missing or written twice."""
+        """torch would compare every pair of a tensor's slices, for minutes with many experts. A sum of their
+        sizes also finds a slice that is missing or written twice."""
         self.global_plan, self.metadata = create_default_global_save_plan(self._dedup_save_plans(plans))
         for key, stored in self.metadata.state_dict_metadata.items():
             assert isinstance(stored, TensorStorageMetadata)
@@ -236,25 +214,22 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
     def resolve_data(self, item: WriteItem) -> Tensor:
         # A view would drag its whole storage into the file.
-        return self.boxes[item.index.fqn, tuple(item.index.offset or ())].data.to("cpu", copy=True)
+        return self.slices[item.index.fqn, tuple(item.index.offset or ())].data.to("cpu", copy=True)
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, boxes: list[Box], stored: dict[str, Any]) -> None:
+    def __init__(self, slices: list[StoredSlice], stored: dict[str, Any]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self.stored = stored
-        self.by_key: dict[str, list[Box]] = defaultdict(list)
-        for region in boxes:
-            self.by_key[region.key].append(region)
+        self.by_key: dict[str, list[StoredSlice]] = defaultdict(list)
+        for part in slices:
+            self.by_key[part.key].append(part)
 
     def create_local_plan(self) -> LoadPlan:
-        return LoadPlan(
-            [
-                item
-                for key, boxes in self.by_key.items()
-                for item in create_read_items_for_chunk_list(key, self.stored[key], list(map(_chunk, boxes)))
-            ]
-        )
+        items = []
+        for key, slices in self.by_key.items():
+            items += create_read_items_for_chunk_list(key, self.stored[key], list(map(_chunk, slices)))
+        return LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         assert index.index is not None

@@ -77,6 +77,9 @@ def grouped_product(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     if rows.is_cuda and len(rows):
         ends = counts.to(rows.device, non_blocking=True).cumsum(0, dtype=torch.int32)
         return torch._grouped_mm(rows, weights.transpose(1, 2), offs=ends)
-    return torch.cat(
-        [part @ weight.T for part, weight in zip(rows.split(counts.tolist()), weights, strict=True)]
-    )
+    return torch.cat([x @ w.T for x, w in zip(rows.split(counts.tolist()), weights, strict=True)])
+
+
+def parameter(shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """Of zeros, until its weights are loaded."""
+    return torch.nn.Parameter(torch.zeros(shape, dtype=dtype, device=torch.cuda.current_device()))

@@ -34,10 +34,8 @@ def load(shards: list[Shard], folder: Path) -> None:
             for piece in shard.hugging_face():
                 if (stored := tensors.get(piece.name)) is None:
                     raise UsageError(f"{folder} has no tensor {piece.name}")
-                if tuple(stored.get_shape()) != piece.shape:
-                    raise UsageError(
-                        f"{piece.name} in {folder} is {stored.get_shape()}; config.json says {piece.shape}"
-                    )
+                if tuple(shape := stored.get_shape()) != piece.shape:
+                    raise UsageError(f"{piece.name} in {folder} is {shape}; config.json says {piece.shape}")
                 values = stored[piece.region]
                 if piece.name == EMBEDDING and tied_head and not torch.equal(tied_head[piece.region], values):
                     raise UsageError(

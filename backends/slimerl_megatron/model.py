@@ -23,6 +23,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from slimerl.config.architecture import Architecture, LayerSpec
 from slimerl.config.options import Config
 from slimerl.config.options.training import ParallelOptions
+from slimerl_megatron.device import parameter
 from slimerl_megatron.layers.attention import TreeAttention
 from slimerl_megatron.layers.experts import GroupedExperts, replay_routes
 from slimerl_megatron.layers.linear import NormColumnLinear, RMSNorm, RowLinear, SwigluMLP
@@ -50,8 +51,7 @@ def build_model(
     )
     if critic and network.post_process:
         network.output_layer = torch.nn.Module()
-        zeros = torch.zeros(model.hidden, dtype=dtype, device=torch.cuda.current_device())
-        network.output_layer.value_weight = torch.nn.Parameter(zeros)
+        network.output_layer.value_weight = parameter((model.hidden,), dtype)
     for spec, each in zip(specs, network.decoder.layers, strict=True):
         if settings.moe_enable_routing_replay and spec.mlp == "experts":
             replay_routes(each)

@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel import mappings
 from torch import Tensor
 
 from slimerl.algorithms.losses import LOSSES, SEQUENCE_LEVEL, LossInputs, Terms, value_loss
-from slimerl.plan.setup import TrainerSetup
+from slimerl.plan.plan import TrainerSetup
 from slimerl.types.trainer import Step
 from slimerl_megatron.device import upload
 from slimerl_megatron.log_probs import Head
@@ -36,16 +36,13 @@ class Objectives:
 
     def policy(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
         config, inputs, hidden = self.setup.config, batch.loss_inputs(), self._all_tokens(hidden)
-        hooked = (
-            config.plugins.custom_tis_function_path or config.plugins.custom_pg_loss_reducer_function_path
-        )
+        options, plugins = config.algorithm, config.plugins
+        hooked = plugins.custom_tis_function_path or plugins.custom_pg_loss_reducer_function_path
 
         def loss(log_probs: Tensor, entropy: Tensor, inputs: LossInputs) -> Sums:
             if hooked and batch.sequences:
                 return self.setup.hooks.policy_loss(self.step, batch.sequences, log_probs, entropy, inputs)
-            return _weigh(
-                LOSSES[config.algorithm.loss_type](log_probs, entropy, inputs, config.algorithm), inputs
-            )
+            return _weigh(LOSSES[options.loss_type](log_probs, entropy, inputs, options), inputs)
 
         if hooked or config.algorithm.advantage_estimator in SEQUENCE_LEVEL:
             # The loss needs whole sequences first, so the logits are computed twice.
@@ -68,9 +65,7 @@ class Objectives:
     def custom(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
         """A custom loss gets full logits, so only this objective pays for them."""
         hidden = batch.split.gather(self._all_tokens(hidden), sum_gradients=False)
-        weight = _gradient_share(
-            self._head.weight, 1 / batch.split.ranks
-        )  # every CP rank computes all logits
+        weight = _gradient_share(self._head.weight, 1 / batch.split.ranks)  # each CP rank has all logits
         logits = mappings.gather_from_tensor_model_parallel_region(hidden @ weight.T)[:, : self.vocab].float()
         if not batch.sequences:
             return 0 * logits.sum(), logits.new_empty(0), {}
@@ -82,9 +77,8 @@ class Objectives:
     def values(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
         # Every TP rank computes the same values, so their gradients must not be summed.
         hidden = self._all_tokens(hidden, sum_gradients=False)
-        values = batch.of_all_ranks(
-            hidden[batch.rows].float() @ self.network.output_layer.value_weight.float()
-        )
+        weight = self.network.output_layer.value_weight
+        values = batch.of_all_ranks(hidden[batch.rows].float() @ weight.float())
         if not torch.is_grad_enabled():
             return hidden.new_zeros(()), values, {}
         inputs = batch.loss_inputs()

@@ -29,9 +29,7 @@ def distribute(network: Any) -> DistributedDataParallel:
 
 
 class Learner:
-    def __init__(
-        self, ddp: Any, options: OptimizerOptions, lr: float, total_steps: int, on_host: bool
-    ) -> None:
+    def __init__(self, ddp: Any, options: OptimizerOptions, lr: float, steps: int, on_host: bool) -> None:
         self.ddp, settings = ddp, ddp.config
         self.optimizer = get_megatron_optimizer(
             OptimizerConfig(
@@ -52,7 +50,7 @@ class Learner:
         self._parts = [part for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
         self._create_state()
         self.set_steps_taken(0)
-        decay = options.lr_decay_iters or max(total_steps, 1)
+        decay = options.lr_decay_iters or max(steps, 1)
         warmup = options.lr_warmup_iters or (options.lr_warmup_fraction or 0) * decay
         self.scheduler = OptimizerParamScheduler(
             self.optimizer,

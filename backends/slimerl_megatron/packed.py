@@ -38,9 +38,8 @@ class PackedBatch:
             routes={},
         )
         self.lengths = [len(sequence.targets) for sequence in sequences]
-        self.nodes = _join(
-            [path[s.targets - 1] for s, path in zip(sequences, tree.paths, strict=True)], np.int64
-        )
+        nodes = [path[sequence.targets - 1] for sequence, path in zip(sequences, tree.paths, strict=True)]
+        self.nodes = _join(nodes, np.int64)
         self.all_labels = _join([sequence.tokens[sequence.targets] for sequence in sequences], np.int64)
         mine = np.flatnonzero(self.nodes // block % ranks == split.rank)
         self.mine = upload(mine, device)  # which loss tokens this CP rank predicts

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from megatron.core import parallel_state
@@ -85,18 +86,13 @@ def shards(network: Any, model: Architecture) -> list[Shard]:
             name = "decoder.layers.{layer}." + match[2]
         tied = name == OUTPUT and model.tied
         weight = table[EMBEDDING if tied else name]
+        shard = partial(Shard, weight, parameter)
         if parameter.ndim == 3:
             group = parallel_state.get_expert_tensor_parallel_group()
             first = parallel_state.get_expert_model_parallel_rank() * len(parameter)
-            for i, data in enumerate(parameter.data):
-                found.append(
-                    Shard(weight, parameter, data, layer, first + i, group.rank(), group.size(), False, model)
-                )
+            for i, data in enumerate(parameter.data, first):
+                found.append(shard(data, layer, i, group.rank(), group.size(), False, model))
         else:
             copy = tied or (weight.sharding is Sharding.WHOLE and tensor.rank() > 0)
-            found.append(
-                Shard(
-                    weight, parameter, parameter.data, layer, None, tensor.rank(), tensor.size(), copy, model
-                )
-            )
+            found.append(shard(parameter.data, layer, None, tensor.rank(), tensor.size(), copy, model))
     return found

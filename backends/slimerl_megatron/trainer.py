@@ -14,7 +14,7 @@ from torch import Tensor
 
 from slimerl.config.architecture import Architecture
 from slimerl.config.hub import read_architecture
-from slimerl.plan.setup import TrainerSetup
+from slimerl.plan.plan import TrainerSetup
 from slimerl.types.batch import MicroBatch
 from slimerl.types.errors import writing
 from slimerl.types.trainer import Part, PassResult, Role, Step, TensorInfo
@@ -37,7 +37,7 @@ class Model:
     network: Any
     rope: Rope
     shards: list[Shard]
-    learner: Learner | None
+    learner: Learner | None = None
 
 
 class MegatronTrainer:
@@ -45,21 +45,17 @@ class MegatronTrainer:
         assert setup.plan.trainer
         self.setup, self.config, self.plan = setup, setup.config, setup.plan.trainer
         self.device = device.select(setup.plan.device)
-        self.timeout = timedelta(minutes=self.config.faults.distributed_timeout_minutes)
+        minutes, seconds = self.config.faults.distributed_timeout_minutes, self.config.faults.trainer_timeout
+        self.timeout = timedelta(minutes=minutes)
         sizes = {name: size for name, size in self.plan.parallel if name.endswith("_parallel_size")}
-        parallel_state.initialize_model_parallel(
-            **sizes, distributed_timeout_minutes=self.timeout.total_seconds() / 60
-        )
-        self.save_group = dist.new_group(
-            backend="gloo", timeout=timedelta(seconds=self.config.faults.trainer_timeout)
-        )
+        parallel_state.initialize_model_parallel(**sizes, distributed_timeout_minutes=minutes)
+        self.save_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
         self._seed(0)
         setup.hooks.start()
         self.models = {role: self._load(role, folder) for role, folder in setup.weights.items()}
         self.learners = {role: model.learner for role, model in self.models.items() if model.learner}
-        self.gathered = Buckets(
-            self.models["policy"].shards, self.config.weights.update_weight_buffer_size, self.save_group
-        )
+        size = self.config.weights.update_weight_buffer_size
+        self.gathered = Buckets(self.models["policy"].shards, size, self.save_group)
         self.offloader = self._offloader() if self.plan.offload else None
         self.writers = {
             role: checkpoint.Writer(model.shards, model.learner, not self.config.checkpoint.no_save_optim)
@@ -190,9 +186,7 @@ class MegatronTrainer:
         ddp = distribute(network) if role in ("policy", "critic") else None
         for parameter in network.parameters():
             parameter.data.zero_()  # the vocabulary's padding is in no checkpoint
-        model = Model(
-            architecture, network, Rope(architecture, self.device), shards(network, architecture), None
-        )
+        model = Model(architecture, network, Rope(architecture, self.device), shards(network, architecture))
         (hugging_face.load if hugging else checkpoint.load_weights)(model.shards, folder)
         self._wait_for_readers()
         if ddp:
@@ -211,9 +205,7 @@ class MegatronTrainer:
         learners = self.learners.values()
         tensors = {
             "weights": [shard.data for model in self.models.values() for shard in model.shards],
-            "optimizer": [
-                x for learner in learners for _, _, state in learner.owned() for x in state.values()
-            ],
+            "optimizer": [x for each in learners for _, _, state in each.owned() for x in state.values()],
             "gradients": [buffer for learner in learners for buffer in learner.gradients()],
         }
         return Offloader(tensors, self.plan.keep_host_buffers)

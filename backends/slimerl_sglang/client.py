@@ -51,7 +51,7 @@ class SGLangClient:
         """
         if self._session.closed:
             raise EngineUnavailable(f"{self.url} was given up")
-        control, seconds = seconds is None, seconds or self._control_seconds
+        control, seconds, where = seconds is None, seconds or self._control_seconds, self.url + route
         url = (self._base / route.removeprefix("/")).with_query({**self._query, **query})
         self.control_calls += control
         try:
@@ -63,16 +63,13 @@ class SGLangClient:
                     content = await reply.read()
                     is_json = reply.content_type == "application/json"
                     return read(content) if is_json else content
-                problem = f"{self.url}{route} answered {reply.status}: {(await reply.text())[:500]}"
+                problem = f"{where} answered {reply.status}: {(await reply.text())[:500]}"
         except TimeoutError:
-            raise EngineUnavailable(
-                f"{self.url}{route} did not answer within {round(seconds, 1):g} s"
-            ) from None
+            raise EngineUnavailable(f"{where} did not answer within {round(seconds, 1):g} s") from None
         except (aiohttp.ClientError, ValueError) as error:
             gone = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
-            raise (EngineGone if gone else EngineUnavailable)(
-                f"{self.url}{route}: {error or type(error).__name__}"
-            ) from None
+            kind = EngineGone if gone else EngineUnavailable
+            raise kind(f"{where}: {error or type(error).__name__}") from None
         finally:
             self.control_calls -= control
         if reply.status >= 500 or reply.status in (408, 429):
@@ -85,10 +82,8 @@ class SGLangClient:
     async def sample(self, request: Json, seconds: float | None = None) -> Json:
         return await self.call("/generate", request, seconds, partial(_read_sampled, self._parser))
 
-    async def abort(self, request_id: str | None) -> None:
-        await self.call(
-            "/abort_request", {"rid": request_id} if request_id else {"abort_all": True}, TRY_SECONDS
-        )
+    async def abort(self, rid: str | None) -> None:
+        await self.call("/abort_request", {"rid": rid} if rid else {"abort_all": True}, TRY_SECONDS)
 
     async def flush(self) -> None:
         await self.call("/flush_cache", {}, timeout=min(60, int(self._control_seconds)))
@@ -113,9 +108,8 @@ class SGLangClient:
 
     async def join_group(self, name: str, address: str, port: int, ranks: int, backend: str) -> None:
         group = {"group_name": name, "rank_offset": 1, "world_size": ranks + 1, "backend": backend}
-        await self.call(
-            "/init_weights_update_group", group | {"master_address": address, "master_port": port}
-        )
+        group |= {"master_address": address, "master_port": port}
+        await self.call("/init_weights_update_group", group)
 
     async def leave_group(self, name: str) -> None:
         await self.call("/destroy_weights_update_group", {"group_name": name}, TRY_SECONDS)

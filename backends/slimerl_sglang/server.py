@@ -6,7 +6,6 @@ SGLang logs its own key and returns it from /server_info, so it is never told on
 """
 
 import argparse
-import difflib
 import gc
 import os
 import sys
@@ -16,6 +15,7 @@ from typing import Any, NoReturn
 
 from slimerl.system.network import stop_name_lookups
 from slimerl.types.engine import KEY_VARIABLE
+from slimerl.types.errors import suggestion
 from slimerl_sglang.cpu_plugin import activate
 
 
@@ -74,8 +74,7 @@ def check(names: list[str], argv: list[str]) -> None:
     if unknown and not unknown[0].startswith("--"):
         sys.exit(f"an --sglang-* flag has one value too many: {unknown[0]}")
     if unknown:
-        close = difflib.get_close_matches(unknown[0], parser._option_string_actions, n=1)
-        advice = f"; did you mean --sglang-{close[0][2:]}?" if close else ""
+        advice = suggestion(unknown[0][2:], [name[2:] for name in parser._option_string_actions], "--sglang-")
         sys.exit(f"unknown flag --sglang-{unknown[0][2:]}{advice}")
 
 

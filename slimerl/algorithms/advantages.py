@@ -116,9 +116,7 @@ def whiten(advantages: list[Array]) -> list[Array]:
 def overlong_penalty(length: int, room: int, options: AlgorithmOptions) -> float:
     """`room` is the most tokens that this response could have had."""
     buffer = min(options.overlong_buffer_len or 0, room)
-    return (
-        options.overlong_penalty * min(max(length - (room - buffer), 0) / buffer, 1.0) if buffer > 0 else 0.0
-    )
+    return options.overlong_penalty * min(max(length - room + buffer, 0) / buffer, 1) if buffer > 0 else 0.0
 
 
 def _token_rewards(trajectory: Trajectory) -> Array:

@@ -24,14 +24,13 @@ def assign_advantages(
     if not final:
         rewards = subtract_baselines(rewards, [sequence.group for sequence in sequences], options, owner)
 
-    advantages = []
+    advantages, whitened = [], estimator.whiten or options.normalize_advantages
     for sequence, reward, penalty in zip(sequences, rewards, penalties, strict=True):
-        advantage, returns = estimator.credit(
-            Trajectory(reward, penalty, sequence.columns.get("values")), options
-        )
-        sequence.columns["returns"] = _single(returns)
-        advantages.append(advantage)
-    if estimator.whiten or options.normalize_advantages:
+        trajectory = Trajectory(reward, penalty, sequence.columns.get("values"))
+        advantage, returns = estimator.credit(trajectory, options)
+        sequence.columns["returns"] = single = _single(returns)
+        advantages.append(single if advantage is returns and not whitened else advantage)
+    if whitened:
         advantages = whiten(advantages)
     for sequence, advantage in zip(sequences, advantages, strict=True):
         columns = sequence.columns
@@ -53,5 +52,6 @@ def _penalty(sequence: Sequence, options: AlgorithmOptions) -> np.ndarray:
 
 def _single(values: np.ndarray) -> np.ndarray:
     """In single precision. One value repeated for all tokens stays one value."""
-    stored = values[:1] if values.strides == (0,) else values
-    return np.broadcast_to(stored.astype(np.float32), len(values))
+    if values.strides == (0,) and values.dtype != np.float32:
+        return np.broadcast_to(values[:1].astype(np.float32), len(values))
+    return values.astype(np.float32, copy=False)

@@ -81,9 +81,7 @@ def policy_gradient(log_probs: Tensor, batch: LossInputs, options: AlgorithmOpti
     return surrogate(log_probs, log_ratio, batch, options) | {"ppo_kl": -log_ratio}
 
 
-def truncated_importance(
-    log_probs: Tensor, batch: LossInputs, options: AlgorithmOptions
-) -> tuple[Tensor, Terms]:
+def tis_weights(log_probs: Tensor, batch: LossInputs, options: AlgorithmOptions) -> tuple[Tensor, Terms]:
     assert batch.rollout_log_probs is not None
     old = log_probs.detach() if batch.log_probs is None else batch.log_probs
     ratio = (old - batch.rollout_log_probs).exp()
@@ -103,7 +101,7 @@ def regularisers(log_probs: Tensor, entropy: Tensor, batch: LossInputs, options:
 def policy_loss(log_probs: Tensor, entropy: Tensor, batch: LossInputs, options: AlgorithmOptions) -> Terms:
     terms = policy_gradient(log_probs, batch, options) | regularisers(log_probs, entropy, batch, options)
     if options.use_tis:
-        weight, importance = truncated_importance(log_probs, batch, options)
+        weight, importance = tis_weights(log_probs, batch, options)
         terms |= importance | {"pg_loss": terms["pg_loss"] * weight}
     return terms | {"loss": terms["loss"] + terms["pg_loss"]}
 

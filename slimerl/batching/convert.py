@@ -30,9 +30,7 @@ def to_batch(samples: list[Sample], model: Architecture, needed: dict[str, str])
     """With no rewards yet."""
     return RolloutBatch(
         to_sequences(samples, model, needed),
-        versions=[
-            _compact(s.token_versions if len(s.token_versions) == s.response_length else []) for s in samples
-        ],
+        versions=[_versions(sample) for sample in samples],
         engines=[sample.engine for sample in samples],
         sample_indices=[sample.index for sample in samples],
         truncated=[sample.status is Status.TRUNCATED for sample in samples],
@@ -44,17 +42,16 @@ def to_sequences(samples: list[Sample], model: Architecture, needed: dict[str, s
     sequences = []
     for i, sample in enumerate(samples):
         key = i if sample.rollout_id is None else (sample.group_index, sample.rollout_id)
+        trajectory = trajectories.setdefault(key, len(trajectories))
         try:
-            sequences.append(
-                _convert(sample, i, trajectories.setdefault(key, len(trajectories)), model, needed)
-            )
+            sequences.append(_convert(sample, i, trajectory, model, needed))
         except ValueError as error:
             raise UsageError(f"sample {i if sample.index is None else sample.index}: {error}") from None
     return sequences
 
 
 def _convert(
-    sample: Sample, index: int, trajectory: int, model: Architecture, needed: dict[str, str]
+    sample: Sample, i: int, trajectory: int, model: Architecture, needed: dict[str, str]
 ) -> Sequence:
     tokens, length = _array(sample.tokens, "i"), sample.response_length
     if sample.group_index is None:
@@ -78,9 +75,7 @@ def _convert(
         if not np.isin(bits := over_response("loss_mask"), (0, 1)).all():
             raise ValueError("loss_mask may hold only 0 and 1")
         targets = targets[bits[: len(targets)] == 1]
-    sequence = Sequence(
-        index, sample.group_index, trajectory, tokens.astype(np.int32, copy=False), targets, length
-    )
+    sequence = Sequence(i, sample.group_index, trajectory, np.asarray(tokens, np.int32), targets, length)
     kept = slice(None) if len(targets) == length else sequence.response_targets
     for name, flag in needed.items():
         if len(targets) and getattr(sample, name) is None:
@@ -117,7 +112,8 @@ def _array(values: Any, code: str) -> np.ndarray:
     return np.asarray(values, np.int64 if code == "i" else code)
 
 
-def _compact(versions: list[int]) -> np.ndarray:
+def _versions(sample: Sample) -> np.ndarray:
+    versions = sample.token_versions if len(sample.token_versions) == sample.response_length else []
     if len(distinct(versions)) == 1:
         return np.broadcast_to(np.int32(versions[0]), len(versions))
     return np.asarray(versions, np.int32)

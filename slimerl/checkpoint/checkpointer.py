@@ -1,7 +1,6 @@
 """Saves checkpoints and exports when they are due, and restores the driver's part of a checkpoint."""
 
 import asyncio
-import logging
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,8 @@ from slimerl.data.pending import PendingGroups
 from slimerl.system.concurrency import cancel, in_thread
 from slimerl.tracking.stopwatch import Stopwatch
 from slimerl.types.batch import Progress
-from slimerl.types.errors import SlimerlError
+from slimerl.types.errors import SlimerlError, log
 from slimerl.types.trainer import Ranks, TrainerRank
-
-log = logging.getLogger("slimerl")
 
 
 @dataclass

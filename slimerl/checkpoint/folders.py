@@ -7,7 +7,6 @@ iter_0000007/                       the trainer's files, data_state.pt, and slim
 
 import contextlib
 import json
-import logging
 import re
 import shutil
 from collections.abc import Collection, Iterator
@@ -16,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.system.files import save_tensors, sync_files
-from slimerl.types.errors import SlimerlError, UsageError, writing
+from slimerl.types.errors import SlimerlError, UsageError, damaged, log, writing
 
 FORMAT_VERSION = 2
 TRACKER, MANIFEST, LOCK = "latest_checkpointed_iteration.txt", "slimerl.json", "slimerl.lock"
 OWNER = "slimerl.owner"  # tells a checkpoint of ours that lost its manifest from another program's
 DATA_STATE = "data_state.pt"  # the data position, pending groups and random state
+RECORDED = ("rollout_id", "steps", "run_id", "format_version")  # in the manifest, of a Checkpoint
 ITERATION = "iter_" + "[0-9]" * 7
 
 
@@ -31,17 +31,15 @@ class Checkpoint:
     rollout_id: int  # the last one trained
     steps: int  # optimizer steps so far
     run_id: str
-    version: int = FORMAT_VERSION
+    format_version: int = FORMAT_VERSION
 
     def data_state(self) -> dict[str, Any]:
         import torch
 
         path = self.folder / DATA_STATE
-        if self.version == 1:  # beside the folder, or beside a link to it
-            places = [
-                _version_1_data(folder.parent, self.rollout_id)
-                for folder in (self.folder, self.folder.resolve())
-            ]
+        if self.format_version == 1:  # beside the folder, or beside a link to it
+            folders = self.folder, self.folder.resolve()
+            places = [_version_1_data(folder.parent, self.rollout_id) for folder in folders]
             path = next(filter(Path.exists, places), places[0])
         try:
             return torch.load(path, weights_only=True)
@@ -79,13 +77,9 @@ def latest_folder(root: Path) -> Path | None:
     name = (root / TRACKER).read_text("utf-8-sig", "replace").strip()
     folder = root / (f"iter_{int(name):07}" if name.isdecimal() else "release")
     if not re.fullmatch(r"\d+|release", name) or not folder.is_dir():
-        raise UsageError(
-            f"the checkpoint in {root} is damaged: {TRACKER} says {name[:40]!r}, which is not there"
-        )
+        raise damaged(f"in {root}", f"{TRACKER} says {name[:40]!r}, which is not there")
     if not (folder / ".metadata").exists():
-        raise UsageError(
-            f"the checkpoint {folder} is damaged, or not in torch_dist format: it has no .metadata"
-        )
+        raise damaged(folder, "it has no .metadata, or is not in torch_dist format")
     return folder
 
 
@@ -93,7 +87,7 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
     """None if another program wrote the folder."""
     if not (folder / MANIFEST).exists():
         if (folder / OWNER).exists():
-            raise UsageError(f"the checkpoint {folder} is damaged: {MANIFEST} is missing")
+            raise damaged(folder, f"{MANIFEST} is missing")
         return None
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -102,11 +96,9 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
         for name, size in manifest["files"].items():
             if (found := (folder / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes, not {size}")
-        checkpoint = Checkpoint(
-            folder, *(manifest[key] for key in ("rollout_id", "steps", "run_id", "format_version"))
-        )
+        checkpoint = Checkpoint(folder, *(manifest[key] for key in RECORDED))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"the checkpoint {folder} is damaged: {error}") from None
+        raise damaged(folder, error) from None
     checkpoint.data_state()  # now, and not once the models are loaded
     return checkpoint
 
@@ -128,13 +120,8 @@ def commit(
     staging, root = checkpoint.folder, checkpoint.folder.parent
     save_tensors(data_state, staging / DATA_STATE)
     files = [path for path in staging.rglob("*") if path.is_file()]
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "rollout_id": checkpoint.rollout_id,
-        "steps": checkpoint.steps,
-        "run_id": checkpoint.run_id,
-        "files": {str(path.relative_to(staging)): path.stat().st_size for path in files},
-    }
+    manifest = {key: getattr(checkpoint, key) for key in RECORDED}
+    manifest["files"] = {str(path.relative_to(staging)): path.stat().st_size for path in files}
     (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
     (tracker := root / f"{TRACKER}.incomplete").write_text(str(checkpoint.rollout_id))
     sync_files([*staging.rglob("*"), staging, tracker])
@@ -150,7 +137,7 @@ def commit(
     ours = sorted(path.parent for path in root.glob(f"{ITERATION}/{MANIFEST}") if path.parent <= final)
     for old in ours[:-keep] if keep else ():
         if old.resolve() in spared or not _only_ours(old):
-            logging.getLogger("slimerl").info(f"keeping {old}: the run reads it, or it holds other files")
+            log.info(f"keeping {old}: the run reads it, or it holds other files")
             continue
         linked = old.is_symlink()
         version = json.loads((old / MANIFEST).read_bytes())["format_version"]

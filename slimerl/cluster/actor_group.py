@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -19,13 +18,11 @@ from slimerl.cluster.placement import Placement
 from slimerl.cluster.preflight import DeviceReport, judge
 from slimerl.cluster.worker import Worker
 from slimerl.config.options import Config
-from slimerl.plan.plan import Environment, Slot
-from slimerl.plan.setup import TrainerSetup
+from slimerl.plan.plan import Environment, Slot, TrainerSetup
+from slimerl.system.concurrency import together
 from slimerl.types.batch import Shares
-from slimerl.types.errors import SlimerlError, UsageError, WorkerDied
+from slimerl.types.errors import SlimerlError, UsageError, WorkerDied, log
 from slimerl.types.trainer import Method, PassResult, Role, Step, TrainerRank
-
-log = logging.getLogger("slimerl")
 
 LAST_WORDS = {  # of faulthandler
     "Segmentation fault": "SIGSEGV",
@@ -55,13 +52,13 @@ class ActorGroup:
 
     async def form(self) -> dict[str, DeviceReport]:
         """Checks each device, makes the members one process group, and runs a first collective."""
-        reservation = self.placement.reservation
+        reservation, actors = self.placement.reservation, [member.actor for member in self.members]
         timeout = timedelta(minutes=self.faults.distributed_timeout_minutes)
 
         async def ask(what: str, calls: list[Any]) -> list[Any]:
             return await self._gather(what, calls, timeout.total_seconds())
 
-        pids = await ask("start-up", [member.actor.pid.remote() for member in self.members])
+        pids = await ask("start-up", [actor.pid.remote() for actor in actors])
         for member, pid in zip(self.members, pids, strict=True):
             member.pid = pid
         calls = [
@@ -75,14 +72,9 @@ class ActorGroup:
             raise UsageError("\n".join(errors))
         for warning in warnings:
             log.warning(warning)
-        address, size = self.address(0), len(self.members)
-        (port,) = await ask(
-            "the rendezvous", [self.members[0].actor.open_store.remote(address, size, timeout)]
-        )
-        calls = [
-            m.actor.join.remote(reservation.device, address, port, rank, size, timeout)
-            for rank, m in enumerate(self.members)
-        ]
+        address, size, device = self.address(0), len(actors), reservation.device
+        (port,) = await ask("the rendezvous", [actors[0].open_store.remote(address, size, timeout)])
+        calls = [actors[rank].join.remote(device, address, port, rank, size, timeout) for rank in range(size)]
         await ask("the first collective", calls)
         return findings
 
@@ -99,9 +91,7 @@ class ActorGroup:
     async def one[*Args, R](self, rank: int, method: Method[*Args, R], *args: *Args) -> R:
         return (await self._call(method, {rank: args}))[0]
 
-    async def run(
-        self, method: Callable[..., PassResult], role: Role, step: Step, shares: Shares
-    ) -> PassResult:
+    async def run(self, method: Callable[..., Any], role: Role, step: Step, shares: Shares) -> PassResult:
         stored = [ray.put(share) for share in shares]  # once for all ranks of a replica
         results = await self.each(method, [(role, step, stored[replica]) for replica in self.replicas])
         return functools.reduce(PassResult.add, results)
@@ -144,9 +134,7 @@ class ActorGroup:
 
     async def _raise_if_dead(self, during: str) -> list[str]:
         started = [member for member in self.members if member.pid]
-        states = await asyncio.gather(
-            *(self.placement.ask(m.slot.bundle, Host.state, m.pid) for m in started)
-        )
+        states = await together(self.placement.ask(m.slot.bundle, Host.state, m.pid) for m in started)
         for member, state in zip(started, states, strict=True):
             if state in ("dead", "zombie"):
                 how, lines = _cause(await self.placement.ask(member.slot.bundle, Host.tail, member.log, 1000))

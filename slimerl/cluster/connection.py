@@ -18,7 +18,7 @@ from typing import Any
 from slimerl.cluster import reaper
 from slimerl.plan.hardware import Hardware, Node, this_node
 from slimerl.types.engine import SERVER
-from slimerl.types.errors import SlimerlError, writing
+from slimerl.types.errors import SlimerlError, log, writing
 from slimerl.types.trainer import TRAINER
 
 START_SECONDS = 120
@@ -36,16 +36,15 @@ PRIVATE = {
 
 
 @contextlib.contextmanager
-def private_cluster(cpus: int, gpus: int, log: Path) -> Iterator[None]:
+def private_cluster(cpus: int, gpus: int, log_file: Path) -> Iterator[None]:
     scratch = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # short, since it holds Unix sockets
     # Without this file in its home, Ray asks cloud metadata addresses where it runs.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    home = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": _import_path()}
-    command = [sys.executable, "-m", "slimerl.cluster.head", str(scratch), str(cpus), str(gpus)]
-    with writing(log), log.open("ab") as output, _sigterm_blocked():
-        head = reaper.start(
-            command, str(scratch), env=os.environ | PRIVATE | home, stdout=output, stderr=output
-        )
+    own = PRIVATE.copy()
+    own |= {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": _import_path()}
+    command = [sys.executable, "-m", "slimerl.cluster.head", str(scratch), str(cpus or 1), str(gpus)]
+    with writing(log_file), log_file.open("ab") as output, _sigterm_blocked():
+        head = reaper.start(command, str(scratch), env=os.environ | own, stdout=output, stderr=output)
     before = {name: os.environ[name] for name in PRIVATE if name in os.environ}
     try:
         os.environ.update(PRIVATE)  # Ray reads them when it is imported
@@ -53,7 +52,7 @@ def private_cluster(cpus: int, gpus: int, log: Path) -> Iterator[None]:
         deadline = time.monotonic() + START_SECONDS
         while not (scratch / "address").exists():
             if head.poll() is not None or time.monotonic() > deadline:
-                raise SlimerlError(f"the private Ray cluster did not start; see {log}")
+                raise SlimerlError(f"the private Ray cluster did not start; see {log_file}")
             time.sleep(0.05)
         with joined((scratch / "address").read_text(), HOME=str(Path.home())):
             yield
@@ -78,15 +77,9 @@ def _sigterm_blocked() -> Iterator[None]:
 def joined(address: str, **variables: str) -> Iterator[None]:
     import ray
 
-    runtime_env: dict[str, Any] = {"env_vars": variables} if variables else {}
+    quiet = {"log_to_driver": False, "configure_logging": False, "logging_level": logging.ERROR}
     try:
-        ray.init(
-            address,
-            runtime_env=runtime_env,
-            log_to_driver=False,
-            configure_logging=False,
-            logging_level=logging.ERROR,
-        )
+        ray.init(address, runtime_env={"env_vars": variables} if variables else {}, **quiet)
     except ConnectionError as error:
         raise SlimerlError(f"cannot join the Ray cluster at {address}: {error}") from None
     with _without_rays_guesses():
@@ -106,7 +99,7 @@ def _without_rays_guesses() -> Iterator[None]:
 
     def show_unless_a_guess(message: dict[str, Any], ignore_prefix: bool) -> None:
         if (text := "\n".join(message["lines"])).startswith("A worker died"):
-            logging.getLogger("slimerl").debug(text)
+            log.debug(text)
         else:
             show(message, ignore_prefix)
 

@@ -22,16 +22,14 @@ class EngineProcess:
     ) -> None:
         self.placement, self.generation, self.name, self.model = placement, generation, engine.name, model
         self.parts = [list(slots) for _, slots in itertools.groupby(engine.slots, lambda slot: slot.bundle)]
-        self.logs = [
-            logs / (f"{engine.name}-node-{i}.log" if i else f"{engine.name}.log")
-            for i in range(len(self.parts))
-        ]
+        self.logs = [logs / f"{self.name}{f'-node-{i}' if i else ''}.log" for i in range(len(self.parts))]
+        self.ask, self.bundles = placement.ask, [slots[0].bundle for slots in self.parts]
         self.host = placement.nodes[engine.slots[0].bundle].address
         self.listens_at = LOOPBACK if self.host == ray.util.get_node_ip_address() else self.host
 
     async def start(self, key: str, seed: int) -> str:
         """Returns the address at which it will answer."""
-        ask, first = self.placement.ask, self.parts[0][0].bundle
+        ask, first = self.ask, self.bundles[0]
         flags = {"model-path": self.model, "tp-size": sum(map(len, self.parts)), "random-seed": seed}
         flags["nccl-port"] = await ask(first, Host.reserve_port, f"{self.name} collectives", self.host)
         if len(self.parts) > 1:
@@ -50,20 +48,16 @@ class EngineProcess:
 
     async def ending(self) -> str | None:
         """How it ended, with the end of its log; None while it runs."""
-        for slots, log in zip(self.parts, self.logs, strict=True):
-            if how := await self.placement.ask(slots[0].bundle, Host.ending, self.name):
-                return (
-                    f"{how}. The end of {log}:\n{await self.placement.ask(slots[0].bundle, Host.tail, log)}"
-                )
+        for bundle, log in zip(self.bundles, self.logs, strict=True):
+            if how := await self.ask(bundle, Host.ending, self.name):
+                return f"{how}. The end of {log}:\n{await self.ask(bundle, Host.tail, log)}"
         return None
 
     async def suspended(self) -> bool:
         """Whether SIGSTOP holds one of its processes."""
-        asked = (self.placement.ask(slots[0].bundle, Host.suspended, self.name) for slots in self.parts)
+        asked = (self.ask(bundle, Host.suspended, self.name) for bundle in self.bundles)
         return any(await asyncio.gather(*asked))
 
     async def stop(self) -> None:
         with contextlib.suppress(WorkerDied):  # its node took it along
-            await asyncio.gather(
-                *(self.placement.ask(slots[0].bundle, Host.stop, self.name) for slots in self.parts)
-            )
+            await asyncio.gather(*(self.ask(bundle, Host.stop, self.name) for bundle in self.bundles))

@@ -8,14 +8,8 @@ import ray
 
 if __name__ == "__main__":
     folder, cpus, gpus = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    context = ray.init(
-        "local",
-        num_cpus=cpus,
-        num_gpus=gpus,
-        include_dashboard=False,
-        log_to_driver=False,
-        _temp_dir=str(folder),
-    )
+    quiet = {"include_dashboard": False, "log_to_driver": False}
+    context = ray.init("local", num_cpus=cpus, num_gpus=gpus, _temp_dir=str(folder), **quiet)
     (folder / "starting").write_text(context.address_info["gcs_address"])
     (folder / "starting").rename(folder / "address")
     signal.pause()

@@ -38,9 +38,7 @@ class Host:
         address = ray.util.get_node_ip_address()
         if peer and address == LOOPBACK:
             address = address_towards(peer)
-        variables = {
-            name: value for name, value in interface_variables(address).items() if name not in os.environ
-        }
+        variables = {key: x for key, x in interface_variables(address).items() if key not in os.environ}
         return NodeInfo(address, [str(gpu) for gpu in ray.get_gpu_ids()], variables, node_environment())
 
     def missing_tools(self, preload: dict[str, str] | None, compilers: bool) -> list[str]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import time
 from collections import ChainMap
@@ -16,12 +15,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from slimerl.cluster.host import Host, NodeInfo
 from slimerl.cluster.variables import process_variables
 from slimerl.plan.plan import Environment, Reservation, Slot
-from slimerl.types.errors import UsageError, WorkerDied
-
-log = logging.getLogger("slimerl")
+from slimerl.system.concurrency import together
+from slimerl.types.errors import UsageError, WorkerDied, log
 
 HOST_SECONDS = 120
 REMIND_SECONDS = 30
+HOST_ENVIRONMENT = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
 
 
 @dataclass
@@ -37,9 +36,7 @@ class Placement:
                 return await getattr(self.hosts[bundle], method.__name__).remote(*args)
         except (TimeoutError, ray.exceptions.RayActorError):
             node = self.nodes[bundle].address if self.nodes else f"of bundle {bundle}"
-            raise WorkerDied(
-                f"the node {node} did not answer ({method.__name__}): it is gone or stuck"
-            ) from None
+            raise WorkerDied(f"the node {node} did not answer ({method.__name__}): gone or stuck") from None
 
     def actor(self, kind: type, bundle: int, **options: Any) -> Any:
         strategy = PlacementGroupSchedulingStrategy(self.group, bundle)
@@ -66,10 +63,9 @@ class Placement:
 
         async def problems(bundle: int) -> list[str]:
             node = self.nodes[bundle]
-            preload = process_variables(Environment({}, memory_saver=True), node.environment, {})
-            found = await self.ask(
-                bundle, Host.missing_tools, preload if bundle in preloading else None, bundle in compiling
-            )
+            saver = process_variables(Environment({}, memory_saver=True), node.environment, {})
+            preload = saver if bundle in preloading else None
+            found = await self.ask(bundle, Host.missing_tools, preload, bundle in compiling)
             return [f"the node {node.address} {problem}" for problem in found]
 
         bundles = sorted(compiling | preloading) if self.reservation.device == "cuda" else []
@@ -80,10 +76,7 @@ class Placement:
         """The fullest node's."""
         bundles = {node.address: bundle for bundle, node in enumerate(self.nodes)}.values()
         nodes = await asyncio.gather(*(self.ask(bundle, Host.memory) for bundle in bundles))
-        return {
-            f"memory/host_{kind}_gib": max(node[kind] for node in nodes)
-            for kind in (nodes[0] if nodes else ())
-        }
+        return {f"memory/host_{kind}_gib": max(n[kind] for n in nodes) for kind in nodes[0]} if nodes else {}
 
 
 @contextlib.asynccontextmanager
@@ -99,14 +92,9 @@ async def place(
     try:
         await _wait_for(group, timeout, shortage)
         for i, bundle in enumerate(bundles):
-            options = {
-                "num_gpus": bundle.get("GPU", 0),
-                "runtime_env": {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}},
-            }
-            placement.hosts.append(placement.actor(Host, i, **options).remote())
-        placement.nodes = await asyncio.gather(
-            *(placement.ask(i, Host.describe, peer) for i in range(len(bundles)))
-        )
+            host = placement.actor(Host, i, num_gpus=bundle.get("GPU", 0), runtime_env=HOST_ENVIRONMENT)
+            placement.hosts.append(host.remote())
+        placement.nodes = await together(placement.ask(i, Host.describe, peer) for i in range(len(bundles)))
         yield placement
     finally:
         ray.util.remove_placement_group(group)  # which kills its actors

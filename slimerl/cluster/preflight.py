@@ -51,15 +51,10 @@ def judge(findings: dict[str, DeviceReport], attention_backend: str | None) -> t
                 errors.append(f"{has}, too low for --sglang-attention-backend {attention_backend}")
             elif attention_backend == "fa3" and found.capability >= (10, 0):
                 errors.append(f"{has}, which --sglang-attention-backend fa3 does not run on")
-        if different := [name for name in PACKAGES if found.versions[name] != first.versions[name]]:
-            name = different[0]
-            errors.append(
-                f"{place} has {name} {found.versions[name]}, but {first_place} has {first.versions[name]}"
-            )
+        for name, version in sorted(found.versions.items() - first.versions.items())[:1]:
+            errors.append(f"{place} has {name} {version}, but {first_place} has {first.versions[name]}")
         if found.shared_memory < LEAST_SHARED_MEMORY:
-            warnings.append(
-                f"/dev/shm has only {found.shared_memory >> 20} MiB free; in Docker, raise --shm-size"
-            )
+            warnings.append(f"/dev/shm has only {found.shared_memory >> 20} MiB free; raise --shm-size")
     return errors, list(dict.fromkeys(warnings))
 
 

@@ -1,7 +1,6 @@
 """Combines a process's planned environment with what its node already sets."""
 
 import importlib.metadata
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from slimerl.plan.plan import Environment
+from slimerl.types.errors import log
 
 ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 INHERITED = ("LD_", "NCCL_", "PYTORCH_", "SGLANG_ENABLE_")  # how the names start that are read here
@@ -44,16 +44,14 @@ def process_variables(
     for name in ALLOCATOR_SETTINGS if environment.ordinary_segments else ():
         settings = (node.variables | variables).get(name, "").replace(" ", "").split(",")
         if "expandable_segments:True" in settings:
-            variables[name] = ",".join(
-                each for each in settings if not each.startswith("expandable_segments")
-            )
+            variables[name] = ",".join(x for x in settings if not x.startswith("expandable_segments"))
             _note_once(f"expandable_segments is taken out of {name}: offloading and CUDA IPC cannot use it")
     return variables
 
 
 @cache
 def _note_once(message: str) -> None:
-    logging.getLogger("slimerl").info(message)
+    log.info(message)
 
 
 def _installed(package: str, pattern: str) -> list[Path]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from slimerl.cluster import reaper
 from slimerl.cluster.preflight import DeviceReport, examine
-from slimerl.plan.setup import TrainerSetup
+from slimerl.plan.plan import TrainerSetup
 from slimerl.system.concurrency import exits_as_errors
 from slimerl.system.network import open_store, stop_name_lookups
 from slimerl.types.trainer import TRAINER, TrainerRank

@@ -6,13 +6,8 @@ from typing import Any
 from slimerl.config.options import Config
 
 # slime stores these switches under their positive names.
-INVERTED = (
-    "rollout_global_dataset",
-    "compute_advantages_and_returns",
-    "grpo_std_normalization",
-    "rewards_normalization",
-    "wandb_random_suffix",
-)
+INVERTED = ["rollout_global_dataset", "compute_advantages_and_returns", "wandb_random_suffix"]
+INVERTED += ["grpo_std_normalization", "rewards_normalization"]
 FALLBACKS = {
     "eps_clip_high": "eps_clip",
     "over_sampling_batch_size": "rollout_batch_size",
@@ -20,12 +15,7 @@ FALLBACKS = {
     "eval_reward_key": "reward_key",
     "eval_function_path": "rollout_function_path",
 }
-NONE_IF_EMPTY = (
-    "rollout_stop",
-    "rollout_stop_token_ids",
-    "eval_prompt_data",
-    "rollout_external_engine_addrs",
-)
+NONE_IF_EMPTY = "rollout_stop rollout_stop_token_ids eval_prompt_data rollout_external_engine_addrs"
 
 
 def plugin_args(config: Config, **resolved: Any) -> Namespace:
@@ -35,7 +25,7 @@ def plugin_args(config: Config, **resolved: Any) -> Namespace:
         values["sglang_" + name.replace("-", "_")] = _typed(words)
     for name in INVERTED:
         values[name] = not values[f"disable_{name}"]
-    for name in NONE_IF_EMPTY:
+    for name in NONE_IF_EMPTY.split():
         values[name] = values[name] or None
     if len(values["prompt_data"]) <= 1:
         values["prompt_data"] = next(iter(values["prompt_data"]), None)

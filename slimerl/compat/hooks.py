@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,10 @@ def make_hooks(config: Config, args: Namespace, reward_keys: dict[str, str | Non
     )
 
 
+def buffer_filter(args: Any) -> Callable[[list[Group], int], list[Group]] | None:
+    return partial(pick, args, None) if (pick := hook(args.buffer_filter_path)) else None
+
+
 async def generate(args: Any, path: str, sample: Sample, sampling: dict[str, Any], evaluation: bool) -> Group:
     function, arguments = load_function(path), (args, sample, copy.deepcopy(sampling))
     told = {"evaluation": evaluation} if "evaluation" in inspect.signature(function).parameters else {}
@@ -64,11 +69,8 @@ class _SlimeHooks:
 
     async def filter_group(self, group: Group, needed: bool) -> str | None:
         verdict = await settle(load_function(self.paths.dynamic_sampling_filter_path)(self.args, group))
-        if getattr(verdict, "keep", verdict) or (
-            needed and getattr(verdict, "keep_when_insufficient", False)
-        ):
-            return None
-        return str(getattr(verdict, "reason", None) or "rejected")
+        keep = getattr(verdict, "keep", verdict) or (needed and getattr(verdict, "keep_when_insufficient", 0))
+        return None if keep else str(getattr(verdict, "reason", None) or "rejected")
 
     async def review_groups(self, kept: list[Group], scored: list[Group], source: Any) -> None:
         if mark := hook(self.paths.rollout_sample_filter_path):
@@ -92,9 +94,8 @@ class _SlimeHooks:
     def log_evaluation(self, rollout_id: int, results: EvalResults, metrics: Metrics) -> bool:
         usual = self.config.evaluation.eval_reward_key or self.config.reward.reward_key
         data = evaluation_data(results, dict.fromkeys(results, usual) | self.reward_keys)
-        return load_function(self.paths.custom_eval_rollout_log_function_path)(
-            rollout_id, self.args, data, metrics
-        )
+        function = load_function(self.paths.custom_eval_rollout_log_function_path)
+        return function(rollout_id, self.args, data, metrics)
 
     def final_rewards(self, samples: list[Sample]) -> FinalRewards:
         convert = hook(self.paths.custom_convert_samples_to_train_data_path)

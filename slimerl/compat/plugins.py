@@ -17,16 +17,17 @@ from slimerl.system.concurrency import exits_as_errors
 from slimerl.types.errors import UsageError
 
 # The arguments that each hook is called with. A trailing "=" marks a keyword.
+# Only a hook marked "async" may be an `async def`. Any other would return a coroutine, and never run.
 CALLS = {
-    "rollout_function_path": "args rollout_id data_source evaluation=",
-    "eval_function_path": "args rollout_id data_source evaluation=",
-    "custom_generate_function_path": "args sample sampling_params",
-    "custom_rm_path": "args sample",
-    "dynamic_sampling_filter_path": "args samples",
+    "rollout_function_path": "async args rollout_id data_source evaluation=",
+    "eval_function_path": "async args rollout_id data_source evaluation=",
+    "custom_generate_function_path": "async args sample sampling_params",
+    "custom_rm_path": "async args sample",
+    "dynamic_sampling_filter_path": "async args samples",
     "buffer_filter_path": "args rollout_id buffer num_samples",
     "data_source_path": "args",
-    "rollout_sample_filter_path": "args groups",
-    "rollout_all_samples_process_path": "args groups get_samples",
+    "rollout_sample_filter_path": "async args groups",
+    "rollout_all_samples_process_path": "async args groups get_samples",
     "custom_reward_post_process_path": "args samples",
     "custom_convert_samples_to_train_data_path": "args samples",
     "rollout_data_postprocess_path": "args rollout_id rollout_data",
@@ -40,16 +41,6 @@ CALLS = {
     "custom_megatron_before_log_prob_hook_path": "args model store_prefix",
     "custom_megatron_before_train_step_hook_path": "args rollout_id step_id model optimizer scheduler",
     "custom_update_weight_post_write_path": "args version_dir engines",
-}
-# The hooks that may be an `async def`. Any other would return a coroutine, and never run.
-AWAITED = {
-    "rollout_function_path",
-    "eval_function_path",
-    "custom_generate_function_path",
-    "custom_rm_path",
-    "dynamic_sampling_filter_path",
-    "rollout_sample_filter_path",
-    "rollout_all_samples_process_path",
 }
 
 plugin_files: set[str] = set()  # of those loaded so far
@@ -90,26 +81,25 @@ def check_plugins(config: Config) -> None:
 
 
 def check_plugin(option: str, path: str) -> None:
+    named = f"{flag(option)} {path}"
     try:
         function = load_function(path)
     except (Exception, SystemExit) as error:
         if path.startswith("slime.") and isinstance(error, ModuleNotFoundError | AttributeError):
             raise UsageError(
-                f"{flag(option)} {path} cannot be loaded: it is not among the stand-ins for slime that "
+                f"{named} cannot be loaded: it is not among the stand-ins for slime that "
                 "docs/plugins.md lists; copy it into a file of your own"
             ) from error
-        raise UsageError(
-            f"{flag(option)} {path} cannot be loaded: {type(error).__name__}: {error}"
-        ) from error
-    if inspect.iscoroutinefunction(function) and option not in AWAITED:
-        raise UsageError(f"{flag(option)} {path} is never awaited, so it must be a plain `def`")
-    names = CALLS[option].split()
+        raise UsageError(f"{named} cannot be loaded: {type(error).__name__}: {error}") from error
+    if inspect.iscoroutinefunction(function) and not CALLS[option].startswith("async"):
+        raise UsageError(f"{named} is never awaited, so it must be a plain `def`")
+    names = CALLS[option].removeprefix("async").split()
     keywords = {name[:-1]: None for name in names if name.endswith("=")}
     try:
         inspect.signature(function).bind(*names[: len(names) - len(keywords)], **keywords)
     except TypeError as error:
         expected = ", ".join(name.rstrip("=") for name in names)
-        raise UsageError(f"{flag(option)} {path} must be callable as ({expected}): {error}") from error
+        raise UsageError(f"{named} must be callable as ({expected}): {error}") from error
 
 
 @cache

@@ -63,12 +63,11 @@ class SlimeRankHooks:
         pg_loss, masks = responses.flat(terms["pg_loss"]), responses.loss_masks
         if custom_tis:
             assert inputs.rollout_log_probs is not None
+            old = log_probs.detach() if inputs.log_probs is None else inputs.log_probs
             pg_loss, masks, metrics = custom_tis(
                 args=self.args,
                 pg_loss=pg_loss,
-                train_log_probs=responses.each(
-                    log_probs.detach() if inputs.log_probs is None else inputs.log_probs
-                ),
+                train_log_probs=responses.each(old),
                 rollout_log_probs=responses.each(inputs.rollout_log_probs),
                 loss_masks=masks,
                 total_lengths=responses.total_lengths,
@@ -76,9 +75,8 @@ class SlimeRankHooks:
             )
             sums |= {name: value.float() @ responses.flat(weights) for name, value in metrics.items()}
         if make_reducer := hook(plugins.custom_pg_loss_reducer_function_path):
-            reduce = make_reducer(
-                responses.total_lengths, responses.lengths, masks, options.calculate_per_token_loss
-            )
+            per_token = options.calculate_per_token_loss
+            reduce = make_reducer(responses.total_lengths, responses.lengths, masks, per_token)
             sums["pg_loss"] = reduce(pg_loss) / step.normalizer
         else:
             sums["pg_loss"] = (pg_loss * torch.cat(masks)) @ responses.flat(weights)
@@ -104,7 +102,4 @@ class SlimeRankHooks:
         weights = responses.flat(weights.to(device))
         function = load_function(self.config.plugins.custom_loss_function_path)
         loss, metrics = function(self.args, batch, logits, lambda values: (values * weights).sum())
-        return {
-            name: torch.as_tensor(value) / step.normalizer
-            for name, value in (metrics | {"loss": loss}).items()
-        }
+        return {name: torch.as_tensor(x) / step.normalizer for name, x in (metrics | {"loss": loss}).items()}

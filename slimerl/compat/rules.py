@@ -1,4 +1,4 @@
-"""The kinds of row in the table of slime's flags: what each does, and how it reads in the manual."""
+"""The kinds of row in the table of slime's flags: what each does to a flag."""
 
 from dataclasses import dataclass, field
 
@@ -16,9 +16,6 @@ class Refused:
     def apply(self, name: str, flags: Flags) -> Outcome:
         raise UsageError(f"--{name} is not supported: {self.why}")
 
-    def describe(self) -> tuple[str, str]:
-        return "refused", self.why
-
 
 @dataclass(frozen=True)
 class Unneeded:
@@ -34,9 +31,6 @@ class Unneeded:
             raise UsageError(f"--{given} is not supported, only {' or '.join(self.only)}: {self.why}")
         return {}, f"--{name} is not needed: {self.why}"
 
-    def describe(self) -> tuple[str, str]:
-        return "not needed" + (f" if {' or '.join(self.only)}, else refused" if self.only else ""), self.why
-
 
 @dataclass(frozen=True)
 class Differs:
@@ -46,9 +40,6 @@ class Differs:
 
     def apply(self, name: str, flags: Flags) -> Outcome:
         return {}, f"--{name} has no effect, and the result may differ from slime's: {self.how}"
-
-    def describe(self) -> tuple[str, str]:
-        return "differs", self.how
 
 
 @dataclass(frozen=True)
@@ -67,10 +58,6 @@ class Renamed:
             raise UsageError(f"--{name} sets --{self.to}, which is given another value: keep one of them")
         note = f"--{name} is taken as --{' '.join([self.to, *words])}"
         return {self.to: words}, note + (f": {self.remark}" if self.remark else "")
-
-    def describe(self) -> tuple[str, str]:
-        target = f"--{self.to} {self.value or ''}".strip()
-        return "honoured", f"taken as `{target}`" + (f": {self.remark}" if self.remark else "")
 
 
 @dataclass(frozen=True)
@@ -103,14 +90,6 @@ class Ours:
         if known.sets:
             return {known.sets: ()}, f"--{name} {value} is taken as --{known.sets}: {known.why}"
         return {}, f"--{name} {value} is not needed: {known.why}"
-
-    def describe(self) -> tuple[str, str]:
-        cases = [
-            f"`{value}`{f' (with --{known.needs})' if known.needs else ''} is "
-            f"{f'taken as --{known.sets}' if known.sets else 'not needed'}: {known.why}"
-            for value, known in self.built_in.items()
-        ]
-        return "honoured", "<br>".join(cases) or "one of slimerl's options"
 
 
 type Rule = Refused | Unneeded | Differs | Renamed | Ours

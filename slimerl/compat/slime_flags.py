@@ -133,7 +133,7 @@ PLUGINS: dict[str, Rule] = {
             f"{DISTILLATION}.post_process_rewards": BuiltIn(
                 "every reward is 0", needs="use-opd", sets="pure-distillation"
             )
-        },
+        }
     ),
     "rollout-sample-hook-path": Refused(
         "edit the sample in --custom-generate-function-path or --custom-rm-path"

@@ -25,12 +25,10 @@ def samples_from(data: dict[str, Any], originals: list[Sample]) -> list[Sample]:
     """Their rewards are final. Groups and weight versions carry over by sample_indices."""
     if missing := {"tokens", "response_lengths", "rewards"} - data.keys():
         raise UsageError(f"--custom-convert-samples-to-train-data-path returned no {sorted(missing)}")
-    by_index = {sample.index: sample for sample in originals}
-    samples = []
+    by_index, samples = {sample.index: sample for sample in originals}, []
+    columns = {field: data[key] for key, field in SAMPLE_FIELDS.items() if data.get(key) is not None}
     for i in range(len(data["tokens"])):
-        sample = Sample(
-            **{field: data[key][i] for key, field in SAMPLE_FIELDS.items() if data.get(key) is not None}
-        )
+        sample = Sample(**{field: column[i] for field, column in columns.items()})
         original = by_index.get(sample.index) if sample.index is not None else None
         sample.group_index = original.group_index if original else 0
         if original and original.response_length == sample.response_length:
@@ -71,9 +69,7 @@ def take_edits(data: dict[str, Any], sequences: list[Sequence]) -> None:
         places, mask = sequence.response_targets, np.asarray(data["loss_masks"][i]) != 0
         kept = mask[places]
         if mask.sum() != kept.sum():
-            raise UsageError(
-                "--rollout-data-postprocess-path may clear entries of loss_masks, but not set any"
-            )
+            raise UsageError("--rollout-data-postprocess-path may clear loss_masks, but not set any")
         for name in sequence.columns.keys() | {"advantages", "returns"}:
             if data.get(name) is not None:
                 sequence.columns[name] = np.asarray(data[name][i], np.float32)[places]

@@ -44,6 +44,13 @@ class Architecture:
         """The shortest of any layer."""
         return min((spec.window for spec in self.layer_specs if spec.window), default=None)
 
+    @property
+    def longest_context(self) -> int:
+        scaling = self.rope_scaling
+        factor = scaling["factor"] if scaling.get("rope_type") in ("yarn", "linear") else 0
+        stretched = scaling.get("original_max_position_embeddings", self.max_positions) * factor
+        return max(self.max_positions, int(stretched))
+
     @cached_property
     def expert_layers(self) -> int:
         return sum(spec.mlp == "experts" for spec in self.layer_specs)

@@ -1,6 +1,5 @@
 """The evaluation sets of a run, each with its options resolved: its own, the file's defaults, then flags."""
 
-import difflib
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,39 +17,12 @@ from slimerl.config.options.base import (
     TopP,
     Weight,
 )
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, suggestion
 
-DATA_KEYS = (
-    "input_key",
-    "label_key",
-    "tool_key",
-    "metadata_key",
-    "apply_chat_template",
-    "apply_chat_template_kwargs",
-)
-SAMPLING_KEYS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "max_response_len",
-    "min_new_tokens",
-    "stop",
-    "stop_token_ids",
-    "repetition_penalty",
-    "skip_special_tokens",
-    "no_stop_trim",
-)
 # slime accepts these, but only for plug-ins or for models that are not supported here.
 UNSUPPORTED = (
-    "multimodal_keys",
-    "app_service",
-    "eval_task_timeout",
-    "min_eval_samples",
-    "eval_early_stop_remaining",
-    "eval_early_stop_idle_timeout",
-    "message_processor",
-    "reward_model",
-    "remote_environment",
+    "multimodal_keys app_service message_processor reward_model remote_environment min_eval_samples "
+    "eval_task_timeout eval_early_stop_remaining eval_early_stop_idle_timeout"
 )
 
 
@@ -69,7 +41,20 @@ class EvalSet:
     reward_key: str | None
 
 
-class _Entry(Options):
+class _Sampling(Options):
+    temperature: Weight | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    max_response_len: Positive | None = None
+    min_new_tokens: Count | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[Count] | None = None
+    repetition_penalty: PositiveFloat | None = None
+    skip_special_tokens: bool | None = None
+    no_stop_trim: bool | None = None
+
+
+class _Entry(_Sampling):
     """A set as it is written. An --eval-X flag is the fallback of the key X."""
 
     name: str
@@ -88,28 +73,15 @@ class _Entry(Options):
     metadata_key: str | None = None
     apply_chat_template: bool | None = None
     apply_chat_template_kwargs: JsonObject | None = None
-    temperature: Weight | None = None
-    top_p: TopP | None = None
-    top_k: TopK | None = None
-    max_response_len: Positive | None = None
-    min_new_tokens: Count | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[Count] | None = None
-    repetition_penalty: PositiveFloat | None = None
-    skip_special_tokens: bool | None = None
-    no_stop_trim: bool | None = None
 
 
 def eval_sets(config: Config) -> list[EvalSet]:
     options = config.evaluation
-    if options.eval_config and options.eval_prompt_data:
+    path, pairs = options.eval_config, options.eval_prompt_data
+    if path and pairs:
         raise UsageError("--eval-config replaces --eval-prompt-data: give only one of them")
-    origin = f"--eval-config {options.eval_config}" if options.eval_config else "--eval-prompt-data"
-    written = (
-        _from_file(origin, options.eval_config)
-        if options.eval_config
-        else _from_pairs(options.eval_prompt_data)
-    )
+    origin = f"--eval-config {path}" if path else "--eval-prompt-data"
+    written = _from_file(origin, path) if path else _from_pairs(pairs)
     flags = {name.removeprefix("eval_"): value for name, value in options if value is not None}
     fallbacks = {name: value for name, value in flags.items() if name in _Entry.model_fields}
     sets = [_resolve(config, _validate(origin, fallbacks | values)) for values in written]
@@ -148,13 +120,10 @@ def _given(origin: str, what: str, values: Any) -> dict[str, Any]:
 def _validate(origin: str, values: dict[str, Any]) -> _Entry:
     where = f"{origin}, set {values['name']}" if "name" in values else origin
     for key in values:
-        if key in UNSUPPORTED:
+        if key in UNSUPPORTED.split():
             raise UsageError(f"{where}: {key} is not supported; metadata_overrides passes values to plug-ins")
         if key not in _Entry.model_fields:
-            close = difflib.get_close_matches(key, _Entry.model_fields, n=1)
-            raise UsageError(
-                f"{where}: unknown key {key!r}" + (f"; did you mean {close[0]}?" if close else "")
-            )
+            raise UsageError(f"{where}: unknown key {key!r}{suggestion(key, _Entry.model_fields)}")
     try:
         return _Entry.model_validate(values)
     except ValidationError as error:
@@ -164,13 +133,13 @@ def _validate(origin: str, values: dict[str, Any]) -> _Entry:
 
 
 def _resolve(config: Config, entry: _Entry) -> EvalSet:
-    own = entry.model_dump(include=set(DATA_KEYS), exclude_none=True) | {
+    own = entry.model_dump(include=set(DataOptions.model_fields), exclude_none=True) | {
         "prompt_data": (entry.path,) if isinstance(entry.path, str) else tuple(entry.path),
         "rollout_shuffle": False,
         "rollout_max_prompt_len": entry.max_prompt_len,
         "disable_rollout_global_dataset": False,
     }
-    sampling = entry.model_dump(include=set(SAMPLING_KEYS), exclude_none=True)
+    sampling = entry.model_dump(include=set(_Sampling.model_fields), exclude_none=True)
     if "max_response_len" in sampling:
         sampling["max_new_tokens"] = sampling.pop("max_response_len")
     if isinstance(entry.stop, str):

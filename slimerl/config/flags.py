@@ -1,6 +1,5 @@
 """Turns a command line, a YAML file or keyword arguments into a Config."""
 
-import difflib
 import json
 import os
 import types
@@ -15,7 +14,7 @@ from pydantic.fields import FieldInfo
 
 from slimerl.config.model_args import MODEL_FLAGS
 from slimerl.config.options import SECTIONS, Config, declared_options, flag
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, suggestion
 
 type Flags = dict[str, tuple[str, ...]]  # a flag's name, with dashes, and the words after it
 
@@ -46,9 +45,7 @@ def make_config(flags: Flags, unset: list[str], other_flags: Iterable[str], **re
         known = name in (*MODEL_FLAGS, "config") or _is_switch(name.replace("-", "_").removeprefix("no_"))
         if not (known or name.startswith("sglang-")):
             raise _unknown(name, other_flags)
-    rest["unset_server_flags"] = [
-        name.removeprefix("sglang-") for name in unset if name.startswith("sglang-")
-    ]
+    rest["unset_server_flags"] = [x.removeprefix("sglang-") for x in unset if x.startswith("sglang-")]
     values: dict[str, dict[str, Any]] = {name: {} for name in (*SECTIONS, "server_flags", "model_flags")}
     for name, words in flags.items():
         option = name.replace("-", "_")
@@ -110,8 +107,7 @@ def value_type(field: FieldInfo) -> Any:
 
 def _unknown(name: str, other_flags: Iterable[str]) -> UsageError:
     known = [flag(each)[2:] for each in OPTIONS] + [*MODEL_FLAGS, *other_flags, "config"]
-    close = difflib.get_close_matches(name, known, n=1)
-    return UsageError(f"unknown flag --{name}" + (f"; did you mean --{close[0]}?" if close else ""))
+    return UsageError(f"unknown flag --{name}{suggestion(name, known, '--')}")
 
 
 def _is_switch(option: str) -> bool:

@@ -9,6 +9,7 @@ from slimerl.config.architecture import Architecture
 from slimerl.types.errors import UsageError
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "tokenizer.model.v*"]
+WEIGHT_FILES = ["model*.safetensors"]
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -21,9 +22,7 @@ def local_folder(checkpoint: str, weights: bool = True) -> Path:
     from huggingface_hub import snapshot_download  # slow to import
 
     try:
-        return Path(
-            snapshot_download(checkpoint, allow_patterns=SMALL_FILES + ["model*.safetensors"] * weights)
-        )
+        return Path(snapshot_download(checkpoint, allow_patterns=SMALL_FILES + WEIGHT_FILES * weights))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise UsageError(f"{checkpoint} is not a folder, and the hub did not provide it: {cause}") from error

@@ -13,7 +13,7 @@ from slimerl.types.errors import UsageError
 class ModelFlag:
     source: str  # the field of config.json that decides
     expected: Callable[[Architecture], bool | float | str | None]  # a bool makes it a switch; None is absent
-    in_script: bool = True
+    listed: bool = True
 
 
 def _llama3_factor(model: Architecture) -> float | None:
@@ -37,17 +37,15 @@ MODEL_FLAGS = {
     "normalization": ModelFlag("model_type", lambda m: "RMSNorm"),
     "norm-epsilon": ModelFlag("rms_norm_eps", lambda m: m.norm_eps),
     "position-embedding-type": ModelFlag("model_type", lambda m: "rope"),
-    "use-rotary-position-embeddings": ModelFlag("model_type", lambda m: True, in_script=False),
-    "no-position-embedding": ModelFlag("model_type", lambda m: True, in_script=False),
-    "max-position-embeddings": ModelFlag(
-        "max_position_embeddings", lambda m: m.max_positions, in_script=False
-    ),
+    "use-rotary-position-embeddings": ModelFlag("model_type", lambda m: True, listed=False),
+    "no-position-embedding": ModelFlag("model_type", lambda m: True, listed=False),
+    "max-position-embeddings": ModelFlag("max_position_embeddings", lambda m: m.max_positions, listed=False),
     "rotary-base": ModelFlag("rope_theta", lambda m: m.rope_theta),
-    "rotary-percent": ModelFlag("partial_rotary_factor", lambda m: 1.0, in_script=False),
+    "rotary-percent": ModelFlag("partial_rotary_factor", lambda m: 1.0, listed=False),
     "use-rope-scaling": ModelFlag("rope_scaling", lambda m: _llama3_factor(m) is not None),
     "rope-scaling-factor": ModelFlag("rope_scaling", _llama3_factor),
     "rotary-scaling-factor": ModelFlag(
-        "rope_scaling", lambda m: m.rope_scaling.get("factor", 1), in_script=False
+        "rope_scaling", lambda m: m.rope_scaling.get("factor", 1), listed=False
     ),
     "num-experts": ModelFlag("num_experts", lambda m: m.experts or None),
     "moe-ffn-hidden-size": ModelFlag("moe_intermediate_size", lambda m: m.expert_ffn or None),
@@ -87,7 +85,7 @@ def model_args_script(model: Architecture) -> str:
     lines = []
     for name, flag in MODEL_FLAGS.items():
         value = flag.expected(model)
-        if flag.in_script and value:
+        if flag.listed and value:
             lines.append(f"   --{name}\n" if value is True else f"   --{name} {_text(value)}\n")
     return f"MODEL_ARGS=(\n{''.join(lines)})\n"
 

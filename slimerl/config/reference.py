@@ -1,7 +1,6 @@
-"""The options as --help and as a page of the manual, both from their declarations."""
+"""Lists the options from their declarations, for --help and for the manual."""
 
 import json
-import re
 import textwrap
 import typing
 from collections.abc import Iterator
@@ -16,19 +15,6 @@ from slimerl.config.options import SECTIONS, declared_options, flag
 PLACEHOLDERS = {bool: "", int: "INT", float: "FLOAT", str: "TEXT", SecretStr: "TEXT", dict: "JSON"}
 WIDTH = 100
 
-INTRODUCTION = """\
-# Options
-
-`train.py`, `train_async.py` and `slimerl train` take the same options, and `--help` prints them.
-
-- `--config FILE` reads options from YAML, as in `rollout_batch_size: 32`. Flags win over the file.
-- A flag with no value is a switch. `--no-X` turns the switch `--X` off.
-- The last of a repeated flag wins. An unknown flag is an error.
-- slime's other flags, and Megatron's architecture flags, are in [migration.md](migration.md).
-
-`scripts/generate_docs.py` writes this page from `slimerl/config/options/`.
-"""
-
 
 class Entry(NamedTuple):
     usage: str
@@ -42,7 +28,7 @@ def help_text(program: str) -> str:
         Entry("-h, --help", "", "Print this and exit."),
         Entry("--config FILE", "", "YAML file of options, as in rollout_batch_size: 32. Flags win over it."),
     ]
-    for title, entries in [("General", general), *_sections()]:
+    for title, entries in [("General", general), *sections()]:
         lines += ["", f"{title}:"]
         for entry in entries:
             default = {"": "", "required": " Required."}.get(entry.default, f" Default: {entry.default}.")
@@ -58,20 +44,7 @@ def help_text(program: str) -> str:
     return "\n".join(lines)
 
 
-def reference_page() -> str:
-    lines = [INTRODUCTION.rstrip()]
-    for title, entries in _sections():
-        lines += ["", f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{x.usage}` | {x.default} | {flags_as_code(x.description)} |" for x in entries]
-    return "\n".join(lines) + "\n"
-
-
-def flags_as_code(text: str) -> str:
-    """Markdown in which the flags that `text` names are code."""
-    return re.sub(r"`[^`]*`|(--\w[\w-]*)", lambda match: f"`{match[1]}`" if match[1] else match[0], text)
-
-
-def _sections() -> Iterator[tuple[str, list[Entry]]]:
+def sections() -> Iterator[tuple[str, list[Entry]]]:
     for section, options in SECTIONS.items():
         entries = [_entry(name, field) for owner, name, field in declared_options() if owner == section]
         yield str(options.__doc__), entries

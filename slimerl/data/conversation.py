@@ -16,15 +16,10 @@ NO_MASK = "the chat template does not keep an assistant turn in one place, so it
 
 
 def supervised_tokens(
-    tokenizer: Any,
-    messages: list[Message],
-    tools: list[dict[str, Any]] | None = None,
-    **template_kwargs: Any,
+    tokenizer: Any, messages: list[Message], tools: list[dict[str, Any]] | None = None, **settings: Any
 ) -> tuple[list[int], list[int]]:
     """The template's ids, and a mask that is 1 on each assistant turn and on the token that ends it."""
-    template = Template(
-        tokenizer, {"tools": tools or None} | template_kwargs | {"add_generation_prompt": False}
-    )
+    template = Template(tokenizer, {"tools": tools or None} | settings | {"add_generation_prompt": False})
     fitted = fit(template, messages)
     if fitted.lost:
         raise ValueError(f"it drops {fitted.lost[0]}, which so has no mask")
@@ -44,9 +39,8 @@ def masked_tokens(template: Template, messages: list[Message]) -> tuple[list[int
     trained, end, closer = bytearray(len(text)), 0, ""
     for i in turns:
         try:
-            start, end, closer = _span(
-                text, template([*messages[:i], MARKED_TURN, *messages[i + 1 :]]), header, added, end
-            )
+            marked = template([*messages[:i], MARKED_TURN, *messages[i + 1 :]])
+            start, end, closer = _span(text, marked, header, added, end)
         except Exception:
             if not messages[i].get("tool_calls"):
                 raise
@@ -56,9 +50,8 @@ def masked_tokens(template: Template, messages: list[Message]) -> tuple[list[int
 
     # With no token to end the last turn, the model would never learn to stop.
     unended = bool(turns) and not closer and messages[turns[-1]].get("step_loss_mask") != 0
-    encoded = tokenizer(
-        text[:end] if unended else text, add_special_tokens=False, return_offsets_mapping=True
-    )
+    text = text[:end] if unended else text
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     # Some tokenizers give a token of spaces an empty range.
     mask = [int(1 in trained[first : max(last, first + 1)]) for first, last in encoded["offset_mapping"]]
     ending = [_end_token(tokenizer)] if unended else []
@@ -69,11 +62,8 @@ def completion_tokens(tokenizer: Any, prompt: str, answer: str) -> tuple[list[in
     """For a model with no chat template: the prompt as it is encoded in use, the answer and the end token."""
     head, whole = (encode_prompt(tokenizer, text, templated=False) for text in (prompt, prompt + answer))
     # Encoded alone, an answer may get a space before it. Encoded together, a token may span the two.
-    tail = (
-        whole[len(head) :]
-        if whole[: len(head)] == head
-        else tokenizer.encode(answer, add_special_tokens=False)
-    )
+    clean = whole[: len(head)] == head
+    tail = whole[len(head) :] if clean else tokenizer.encode(answer, add_special_tokens=False)
     return [*head, *tail, _end_token(tokenizer)], [0] * len(head) + [1] * (len(tail) + 1)
 
 
@@ -102,9 +92,8 @@ def _span_of_calls(
     stands for all up to the next user message, and the turn runs to the first token that can end one."""
     text = template(messages)
     later = next((i for i in range(turn, len(messages)) if messages[i]["role"] == "user"), len(messages))
-    start, closer, _ = _start(
-        text, template([*messages[:turn], MARKED_TURN, *messages[later:]]), header, added, floor
-    )
+    marked = template([*messages[:turn], MARKED_TURN, *messages[later:]])
+    start, closer, _ = _start(text, marked, header, added, floor)
     follower = [message | {"content": MARKER} for message in messages[turn + 1 : turn + 2]]
     limit = _agreement(text, template([*messages[: turn + 1], *follower, *messages[turn + 2 :]]))
     if not closer or (end := text.find(closer, start, limit)) < 0:

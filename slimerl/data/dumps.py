@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from slimerl.data.numpy_pickles import STAND_INS, PickledArray
 from slimerl.data.plain import plain
-from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.system.files import save_tensors
+from slimerl.types.errors import UsageError, writing
 from slimerl.types.sample import Sample, Status
 
 __all__ = ["load_dump", "pack_sample", "plain", "save_dump", "unpack_sample"]
@@ -42,24 +43,16 @@ class _Checked(BaseModel, strict=True):
 
 
 def save_dump(pattern: str, rollout_id: int | str, samples: list[Sample]) -> None:
-    import torch
-
     path = Path(pattern.replace("{rollout_id}", str(rollout_id)))
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    packed = [pack_sample(sample) for sample in samples]
-    try:
+    draft, packed = path.with_name(f".{path.name}.{os.getpid()}.tmp"), list(map(pack_sample, samples))
+    header = {"format_version": FORMAT_VERSION, "rollout_id": rollout_id}
+    with writing(f"the dump {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
-                torch.save(
-                    {"format_version": FORMAT_VERSION, "rollout_id": rollout_id, "samples": packed}, file
-                )
-            partial.replace(path)
+            save_tensors(header | {"samples": packed}, draft)
+            draft.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise SlimerlError(f"cannot write the dump {path}: {cause}") from error
+            draft.unlink(missing_ok=True)
 
 
 def load_dump(path: str | Path) -> list[Sample]:
@@ -132,8 +125,6 @@ def _checked(data: Any) -> dict[str, Any]:
     for name in PER_RESPONSE_TOKEN:
         if data.get(name) is not None and len(data[name]) != length:
             raise ValueError(f"{name} has {len(data[name])} entries, but response_length is {length}")
-    if hidden := [
-        name for name in data if name not in Sample.__dataclass_fields__ and hasattr(Sample, str(name))
-    ]:
+    if hidden := [x for x in data if x not in Sample.__dataclass_fields__ and hasattr(Sample, str(x))]:
         raise ValueError(f"{hidden[0]} is a method of Sample, and cannot be a field")
     return data | {"metadata": data.get("metadata") or {}}

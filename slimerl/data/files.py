@@ -6,7 +6,7 @@ from array import array
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic_core import from_json, to_json
 
@@ -19,12 +19,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 FOREIGN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".arrow", ".gz", ".bz2", ".xz", ".lz4", ".zst", ".zip", ".tar")
 
 
-class RowFile(Protocol):
-    def __len__(self) -> int: ...
-
-    def read(self, rows: range) -> Iterator[Any]: ...
-
-    def where(self, row: int) -> str: ...
+type RowFile = JsonLines | JsonArray | Parquet  # each has a length, `read(rows)` and `where(row)`
 
 
 def open_file(path: Path, keys: Sequence[str]) -> RowFile:
@@ -132,14 +127,10 @@ class Parquet:
         try:
             with pyarrow.parquet.ParquetFile(path) as file:
                 self.columns: list[str] = file.schema_arrow.names
-                wanted = [
-                    name for name in self.columns if any(f"{key}.".startswith(f"{name}.") for key in keys)
-                ]
+                wanted = [x for x in self.columns if any(f"{key}.".startswith(f"{x}.") for key in keys)]
                 # In batches, since a nested column of over 2 GB cannot be read in one piece.
-                self._table = pyarrow.Table.from_batches(
-                    file.iter_batches(4096, columns=wanted),
-                    pyarrow.schema([file.schema_arrow.field(name) for name in wanted]),
-                )
+                schema = pyarrow.schema([file.schema_arrow.field(name) for name in wanted])
+                self._table = pyarrow.Table.from_batches(file.iter_batches(4096, columns=wanted), schema)
         except (pyarrow.ArrowException, OSError) as error:
             raise UsageError(f"{path} is not a readable Parquet file: {error}") from None
 

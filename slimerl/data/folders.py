@@ -1,12 +1,11 @@
 """Picks the files of a dataset's folder, so that no other split is read and no rows are passed over."""
 
-import logging
 import re
 from collections import defaultdict
 from pathlib import Path
 
 from slimerl.data.files import FOREIGN_SUFFIXES, SUFFIXES
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, log
 
 SPLITS = {  # the words by which the Hub tells a file's split
     "train": "train|training",
@@ -36,7 +35,7 @@ def list_files(path: Path, evaluation: bool) -> list[Path]:
     if wanted is None or None in by_split:
         found = ", ".join(f"{names[0].name} ({split or 'no split'})" for split, names in by_split.items())
         raise UsageError(f"the folder {path} mixes splits: {found}; name the files to read")
-    logging.getLogger("slimerl").info(f"reading only the {wanted} split of {path}")
+    log.info(f"reading only the {wanted} split of {path}")
     return by_split[wanted]
 
 
@@ -53,6 +52,4 @@ def _row_files(folder: Path) -> list[Path]:
 
 def _split_of(file: Path) -> str | None:
     name = file.name.lower()
-    return next(
-        (split for split in SPLITS if re.search(rf"(?<![a-z])({SPLITS[split]})(?![a-z])", name)), None
-    )
+    return next((x for x, words in SPLITS.items() if re.search(rf"(?<![a-z])({words})(?![a-z])", name)), None)

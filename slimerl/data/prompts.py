@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import logging
 import zlib
 from array import array
 from collections.abc import Hashable
@@ -15,10 +14,8 @@ from slimerl.data.records import Record, read_record
 from slimerl.data.rows import Rows
 from slimerl.data.templates import Fitted, Template, fit, has_thought
 from slimerl.data.tokenizer import encode_prompt
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, log
 from slimerl.types.sample import Sample, Status
-
-log = logging.getLogger("slimerl")
 
 
 class PromptSet:

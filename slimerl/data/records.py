@@ -81,9 +81,7 @@ def _message(key: str, message: Any) -> dict[str, Any]:
         return message
     if content is None and message.get("tool_calls"):
         return {"role": role, "content": ""} | message
-    if isinstance(content, list) and all(
-        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
-    ):
+    if isinstance(content, list) and all(isinstance(p, dict) and type(p.get("text")) is str for p in content):
         return message | {"content": "".join(part["text"] for part in content)}
     raise BadRow(f"the 'content' of each message in {key!r} must be text, but one is {content!r:.80}")
 

@@ -69,9 +69,7 @@ class Rows[T]:
                     raise BadRow(f"a row must be an object with keys, but this is {row!r:.60}")
                 yield self._convert(row, padded)
             except MissingKey as error:
-                unread = (
-                    [name for name in file.columns if name not in row] if isinstance(file, Parquet) else []
-                )
+                unread = [x for x in file.columns if x not in row] if isinstance(file, Parquet) else []
                 keys = ", ".join(map(repr, [*_dotted_keys(error.row), *unread][:50])) or "none"
                 raise UsageError(f"{file.where(number)}: {error}; the row's keys are {keys}") from None
             except BadRow as error:

@@ -1,18 +1,16 @@
 """Hands out groups of samples: those that came back first, then new prompts, epoch after epoch."""
 
 import copy
-import logging
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from slimerl.config.options import DataOptions
-from slimerl.data.dumps import pack_sample, plain, unpack_sample
+from slimerl.data.dumps import pack_sample, unpack_sample
+from slimerl.data.plain import plain
 from slimerl.data.prompts import PromptSet
-from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.types.errors import SlimerlError, UsageError, log
 from slimerl.types.sample import Group, Sample
-
-log = logging.getLogger("slimerl")
 
 COUNTERS = ("sample_offset", "epoch_id", "sample_group_index", "sample_index")
 
@@ -94,11 +92,8 @@ class PromptSource:
 
     def _identity(self, rows: int) -> dict[str, Any] | None:
         seed = self._options.rollout_seed if self._options.rollout_shuffle else None
-        return (
-            {"rows": rows, "digest": self._prompts.digest(rows), "shuffle_seed": seed}
-            if self._prompts
-            else None
-        )
+        digest = self._prompts and self._prompts.digest(rows)
+        return {"rows": rows, "digest": digest, "shuffle_seed": seed} if digest else None
 
     def _from_buffer(self, count: int) -> list[Group]:
         groups = self._pick(self.buffer, count)

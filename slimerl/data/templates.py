@@ -109,9 +109,7 @@ def _garbled_arguments(message: Message) -> Iterator[str]:
 
 
 def _arguments_as_objects(messages: list[Message]) -> list[Message]:
-    return [
-        _edit_calls(each, "arguments", lambda x: _parsed(x) if isinstance(x, str) else x) for each in messages
-    ]
+    return [_edit_calls(m, "arguments", lambda x: _parsed(x) if isinstance(x, str) else x) for m in messages]
 
 
 def _arguments_as_text(messages: list[Message]) -> list[Message]:
@@ -164,11 +162,8 @@ def _edit_calls(message: Message, key: str, edit: Callable[..., Any]) -> Message
         twin = function | {key: edit(function[key])}
         return twin if function is call else call | {"function": twin}
 
-    return (
-        message | {"tool_calls": list(map(edited, message["tool_calls"]))}
-        if message.get("tool_calls")
-        else message
-    )
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(edited, calls))} if calls else message
 
 
 def _parsed(text: str) -> Any:

@@ -1,13 +1,12 @@
 """Loads a checkpoint's tokenizer, and encodes a prompt with the right number of BOS tokens."""
 
 import json
-import logging
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from slimerl.config.hub import local_folder
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, log
 
 KINDS = {
     "tokenizer.json": "TokenizersBackend",
@@ -37,9 +36,7 @@ def load_tokenizer(checkpoint: str) -> Any:
     except Exception as error:
         raise UsageError(f"cannot load the tokenizer of {checkpoint}: {error}") from error
     if (decoded := tokenizer.decode(tokenizer.encode(TRIAL, add_special_tokens=False))).strip() != TRIAL:
-        logging.getLogger("slimerl").warning(
-            f"the tokenizer of {checkpoint} turns {TRIAL!r} into {decoded!r}"
-        )
+        log.warning(f"the tokenizer of {checkpoint} turns {TRIAL!r} into {decoded!r}")
     return tokenizer
 
 
@@ -63,11 +60,5 @@ def encode_prompt(tokenizer: Any, text: str, templated: bool | None = None) -> l
     bos = tokenizer.bos_token_id
     if templated or bos is None or ids[:1] == [bos] or tokenizer.encode("a")[:1] != [bos]:
         return ids
-    if (
-        templated is None
-        and ids
-        and ids[0] != tokenizer.unk_token_id
-        and ids[0] in tokenizer.added_tokens_decoder
-    ):
-        return ids
-    return [bos, *ids]
+    opens_a_turn = ids and ids[0] != tokenizer.unk_token_id and ids[0] in tokenizer.added_tokens_decoder
+    return ids if templated is None and opens_a_turn else [bos, *ids]

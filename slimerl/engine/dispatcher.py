@@ -144,10 +144,8 @@ class Dispatcher:
         if (part := await self._ask(engine, request, group.aborted, reply.bare)) is None:
             return None
         reported = part["meta_info"].get("weight_version")
-        if engine.version is not None and reported != str(engine.version):
-            return await self.pool.fail(
-                engine, f"answered with weight version {reported}, not {engine.version}"
-            )
+        if (expected := engine.version) is not None and reported != str(expected):
+            return await self.pool.fail(engine, f"answered with weight version {reported}, not {expected}")
         reply.extend(part, engine.name, self.pool.version)
         if not reply.finished and self._open.is_set() and not group.aborted.is_set():
             await asyncio.sleep(FIRST_BACK_OFF)  # an abort that is not ours must not make us spin

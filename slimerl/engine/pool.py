@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,10 +15,8 @@ from slimerl.engine.warmup import check_model, check_settings, expected_requests
 from slimerl.plan.plan import EnginePlan, Plan
 from slimerl.system.concurrency import now, together
 from slimerl.types.engine import KEY_VARIABLE, EngineClient, connect
-from slimerl.types.errors import EngineGone, EngineRefused, EngineUnavailable, SlimerlError, UsageError
+from slimerl.types.errors import EngineGone, EngineRefused, EngineUnavailable, SlimerlError, UsageError, log
 from slimerl.types.sample import Sample
-
-log = logging.getLogger("slimerl")
 
 PORT_ATTEMPTS = 3
 ENDING_SECONDS = 5
@@ -64,9 +61,8 @@ class EnginePool:
     def __init__(self, config: Config, plan: Plan, processes: dict[str, Process], version: int) -> None:
         assert plan.generation
         self.config, self.plan, self.faults, self.version = config, plan, config.faults, version
-        self.engines = [
-            Engine(each, processes.get(each.name), Health(config.faults)) for each in plan.generation.engines
-        ]
+        planned = plan.generation.engines
+        self.engines = [Engine(each, processes.get(each.name), Health(config.faults)) for each in planned]
         self.changed = asyncio.Event()  # set, and replaced, when an engine begins or ends to serve
         self._requests = expected_requests(config, plan, eval_sets(config))
         self._key, self._starts = secrets.token_urlsafe(32), 0
@@ -100,9 +96,7 @@ class EnginePool:
                 if engine.client is client:
                     await self.fail(engine, f"failed: {error}")
 
-        await asyncio.gather(
-            *(attempt(engine) for engine in engines if engine.health.state is not State.DOWN)
-        )
+        await together(attempt(engine) for engine in engines if engine.health.state is not State.DOWN)
 
     async def start(self) -> None:
         async def first_start(engine: Engine) -> None:
@@ -111,15 +105,14 @@ class EnginePool:
                     return
                 if not any(words in failure.lower() for words in ("already in use", "eaddrinuse")):
                     break
-            raise (SlimerlError if engine.process else UsageError)(
-                f"{engine.name} did not start: it {failure}"
-            )
+            kind = SlimerlError if engine.process else UsageError
+            raise kind(f"{engine.name} did not start: it {failure}")
 
         await together(map(first_start, self.engines))
 
     async def revive(self, engine: Engine) -> str | None:
         """Starts or reaches an engine. Returns what went wrong, if anything did."""
-        address, key = engine.plan.address or "", os.environ.get(KEY_VARIABLE)
+        address, key, faults = engine.plan.address or "", os.environ.get(KEY_VARIABLE), self.faults
         if engine.process:
             await engine.process.stop()
             self._starts += 1  # no two lives, of this engine or another, sample with one seed
@@ -127,9 +120,7 @@ class EnginePool:
             seed = hash((self.config.model.seed, self.version, self._starts)) % 2**30
             address = await engine.process.start(key, seed)
         engine.client = client = connect(address, key, self.faults.distributed_timeout_minutes * 60)
-        seconds = (
-            self.faults.engine_start_timeout if engine.process else self.faults.rollout_health_check_timeout
-        )
+        seconds = faults.engine_start_timeout if engine.process else faults.rollout_health_check_timeout
         joining = asyncio.create_task(self._warm_up(engine, seconds))
         try:
             while not (await asyncio.wait([joining], timeout=0.3))[0]:

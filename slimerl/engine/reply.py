@@ -37,10 +37,10 @@ class Reply:
         self._tokens: Any = array("q") if self.bare else []
         self._text: str | None = None  # the engine's, if one part was the whole reply
         self._meta: Json = {"finish_reason": {"type": "abort"}, "token_versions": []}
-        if self.request.get("return_logprob"):
-            self._meta["log_probs" if self.bare else "output_token_logprobs"] = (
-                array("d") if self.bare else []
-            )
+        if self.bare:
+            self._meta["log_probs"] = array("d")
+        elif self.request.get("return_logprob"):
+            self._meta["output_token_logprobs"] = []
 
     @property
     def finished(self) -> bool:

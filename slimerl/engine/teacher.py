@@ -49,7 +49,5 @@ def teacher_log_probs(sample: Sample, reply: Json) -> list[float]:
     entries = reply["meta_info"].get("input_token_logprobs") or []
     values = [entry[0] for entry in entries[len(entries) - sample.response_length :]]
     if len(values) != sample.response_length or None in values:
-        raise SlimerlError(
-            f"the teacher at --rm-url gave no log-prob for some token of sample {sample.index}"
-        )
+        raise SlimerlError(f"the teacher at --rm-url gave no log-prob for a token of sample {sample.index}")
     return values

@@ -99,7 +99,5 @@ async def check_model(client: EngineClient, model: Architecture) -> None:
     # After an update from disk, model_path names that version's folder, which may be gone.
     folders = (Path(served.get(key) or "") for key in ("model_path", "tokenizer_path"))
     if folder := next((f for f in folders if f.is_absolute() and (f / "config.json").exists()), None):
-        for name, ours, theirs in model.differences(read_architecture(folder)):
-            raise UsageError(
-                f"{client.url} serves a model with {name} {theirs}, but --hf-checkpoint has {ours}"
-            )
+        for name, ours, its in model.differences(read_architecture(folder)):
+            raise UsageError(f"{client.url} serves a model with {name} {its}, but --hf-checkpoint has {ours}")

@@ -1,8 +1,8 @@
 """One attempt at a run on Ray: places it, checks its devices, and runs the loop to its end."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -29,15 +29,15 @@ async def attempt(
     logger: RunLogger,
     loop: Loop,
     sigterm: asyncio.Event,
-    shortage: Callable[[], str],
+    lacks: Callable[[], str],
 ) -> None:
-    """`shortage` tells what the cluster lacks, while the placement waits."""
+    """`lacks` tells what the cluster lacks, while the placement waits."""
     plan, logs = inputs.plan, logger.tracker.run_dir / "logs"
 
     async def assemble() -> tuple[Run, ActorGroup | None]:
         external = plan.generation.engines[0].address if plan.generation else None
         peer = urlsplit("//" + external.removeprefix("http://")).hostname if external else None
-        placing = place(plan.reservation, inputs.config.faults.placement_timeout, shortage, peer)
+        placing = place(plan.reservation, inputs.config.faults.placement_timeout, lacks, peer)
         placement = await stack.enter_async_context(placing)
         ranks = await _preflight(stack, inputs, placement, logs)
         processes: dict[str, Process] = {}
@@ -61,7 +61,7 @@ async def attempt(
         with exits_as_errors():
             main.result()
 
-    async with contextlib.AsyncExitStack() as stack:
+    async with AsyncExitStack() as stack:
         run, ranks = await watched(assemble(), until_sigterm())
         main = asyncio.ensure_future(run_loop())
         stack.push_async_callback(cancel, [main])
@@ -70,19 +70,17 @@ async def attempt(
 
 
 async def _preflight(
-    stack: contextlib.AsyncExitStack, inputs: Inputs, placement: Placement, logs: Path
+    stack: AsyncExitStack, inputs: Inputs, placement: Placement, logs: Path
 ) -> ActorGroup | None:
     """One collective over every device of the job, the engines' too. Returns the trainer's group."""
     plan, config = inputs.plan, inputs.config
     await placement.check_tools(plan.engine_slots, plan.offloaded_slots)
-    slots, environment = (
-        (plan.trainer.slots, plan.trainer.environment) if plan.trainer else ((), Environment({}))
-    )
+    slots = plan.trainer.slots if plan.trainer else ()
+    environment = plan.trainer.environment if plan.trainer else Environment({})
     ranks = await stack.enter_async_context(workers(placement, "trainer", slots, environment, logs))
     others = [slot for slot in plan.reservation.slots if slot not in slots]
-    async with workers(
-        placement, "preflight", others, replace(environment, memory_saver=False), logs
-    ) as rest:
+    plain = replace(environment, memory_saver=False)
+    async with workers(placement, "preflight", others, plain, logs) as rest:
         if rest:
             await ActorGroup(placement, ranks + rest, config).form()
     if not ranks:

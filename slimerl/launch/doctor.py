@@ -29,15 +29,11 @@ def doctor(argv: list[str]) -> None:
             stack.enter_context(joined(address))
             hardware = shared_hardware()
         for node in hardware.nodes:
-            print(
-                f"node {node.address}: {node.gpus} GPUs, {node.cpus} CPUs, {node.host_memory / GIB:.0f} GiB"
-            )
+            print(f"node {node.address}: {node.gpus} GPUs, {node.cpus} CPUs, {node.host_memory >> 30} GiB")
         plan = _plan_of_job(config, hardware) if for_a_job else None
         reservation = plan.reservation if plan else _of_everything(config, hardware)
         if not hardware.shared:
-            stack.enter_context(
-                private_cluster(max(len(reservation.slots), 1), hardware.gpus, logs / "ray.log")
-            )
+            stack.enter_context(private_cluster(len(reservation.slots), hardware.gpus, logs / "ray.log"))
         findings = asyncio.run(_examine(config, plan, reservation, logs)) if reservation.slots else {}
     for place, found in findings.items():
         capability = " (compute capability {}.{})".format(*found.capability) if found.capability else ""
@@ -62,9 +58,7 @@ def _plan_of_job(config: Config, hardware: Hardware) -> Plan:
 
 def _of_everything(config: Config, hardware: Hardware) -> Reservation:
     if (config.cluster.device or ("cuda" if hardware.gpus else "cpu")) == "cpu":
-        return Reservation(
-            "cpu", tuple(min(node.cpus, 2) for node in hardware.nodes if node.cpus), spread=True
-        )
+        return Reservation("cpu", tuple(min(n.cpus, 2) for n in hardware.nodes if n.cpus), spread=True)
     if not hardware.gpus:
         raise UsageError("--device cuda, but no GPU is visible; --device cpu would work")
     return Reservation("cuda", tuple(node.gpus for node in hardware.nodes if node.gpus))
@@ -80,8 +74,6 @@ async def _examine(
     needed = f"the check needs {len(reservation.slots)} free {reservation.resource}s"
     slots, variables = reservation.slots, config.cluster.train_env_vars
     async with place(reservation, config.faults.placement_timeout, lambda: needed) as placement:
-        await placement.check_tools(
-            plan.engine_slots if plan else slots, plan.offloaded_slots if plan else slots
-        )
+        await placement.check_tools(*((plan.engine_slots, plan.offloaded_slots) if plan else (slots, slots)))
         async with workers(placement, "preflight", slots, Environment(variables), logs) as members:
             return await ActorGroup(placement, members, config).form()

@@ -6,18 +6,17 @@ engine or reward is blamed for an answer that the driver was too busy to read.
 
 import asyncio
 import faulthandler
-import logging
 import selectors
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from slimerl.compat.plugins import plugin_files
-
-log = logging.getLogger("slimerl")
+from slimerl.types.errors import log
 
 LONGEST_TURN = 0.1  # seconds that count of one pass over the ready callbacks
 LONGEST_WAIT = 1.0  # of one wait for sockets, so that a suspended driver's clock stands still too
@@ -69,9 +68,8 @@ def run[T](main: Coroutine[Any, Any, T], blocked_limit: float) -> T:
         loop.call_later(LONGEST_WAIT, postpone_exit)
 
     loop.call_soon(postpone_exit)
-    threading.Thread(
-        target=_name_blockers, args=(selector, threading.get_ident(), ended), daemon=True
-    ).start()
+    watching = partial(_name_blockers, selector, threading.get_ident(), ended)
+    threading.Thread(target=watching, daemon=True).start()
     try:
         return runner.run(main)
     finally:

@@ -1,6 +1,5 @@
 """Reads and checks all that a run needs from the user, before anything starts."""
 
-import logging
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from slimerl.compat.args import plugin_args
-from slimerl.compat.hooks import make_hooks
+from slimerl.compat.hooks import buffer_filter, make_hooks
 from slimerl.compat.plugins import check_plugin, check_plugins, hook
 from slimerl.config.eval_sets import EvalSet, eval_sets
 from slimerl.config.hub import local_folder
@@ -18,13 +17,10 @@ from slimerl.data.prompts import PromptSet, overlap
 from slimerl.data.source import PromptSource
 from slimerl.data.tokenizer import has_tokenizer, load_tokenizer
 from slimerl.launch.outputs import check_outputs
-from slimerl.plan.checks import longest_context
 from slimerl.plan.plan import Plan
 from slimerl.rewards.scorer import check_builtin
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, log
 from slimerl.types.hooks import Hooks
-
-log = logging.getLogger("slimerl")
 
 ENGINE_MARGIN = 8  # SGLang refuses a prompt that comes this close to the end of the context
 
@@ -41,19 +37,13 @@ class Inputs:
     eval_sets: list[tuple[EvalSet, PromptSet]]
     num_rollout: int
     total_steps: int = 0  # of the optimizer
-    end_token: int | None = None  # that SFT ends each turn with
 
     def new_source(self) -> Any:
         config = self.config
         if custom := hook(config.plugins.data_source_path):
             return custom(self.args)
-        pick = hook(config.plugins.buffer_filter_path)
-        return PromptSource(
-            self.prompts,
-            config.data,
-            config.batch.n_samples_per_prompt,
-            pick and (lambda buffer, count: pick(self.args, None, buffer, count)),
-        )
+        pick = buffer_filter(self.args)
+        return PromptSource(self.prompts, config.data, config.batch.n_samples_per_prompt, pick)
 
 
 def read_inputs(config: Config, plan: Plan) -> Inputs:
@@ -73,7 +63,7 @@ def read_inputs(config: Config, plan: Plan) -> Inputs:
         tokenizer = load_tokenizer(str(folder))
     supervised = plan.source == "supervised"
     own_generation = bool(config.changed() & {"custom_generate_function_path", "rollout_function_path"})
-    longest = longest_context(plan.model)
+    longest = plan.model.longest_context
     room = plan.max_context if supervised else min(plan.max_context - 1, longest - ENGINE_MARGIN)
     prompts = None
     if reads_prompts:
@@ -104,34 +94,22 @@ def read_inputs(config: Config, plan: Plan) -> Inputs:
     hooks = make_hooks(config, args, {spec.name: spec.reward_key for spec, _ in sets})
     inputs = Inputs(config, plan, args, hooks, folder, tokenizer, prompts, sets, num_rollout or 0)
     if num_rollout is None:
-        if not config.batch.rollout_batch_size or plan.source == "replay":
-            raise UsageError("a replay needs --num-rollout")
         rows = len(inputs.new_source()) * (config.batch.num_epoch or 0)
-        num_rollout = -(-rows // config.batch.rollout_batch_size)
+        num_rollout = -(-rows // (config.batch.rollout_batch_size or 1))
     args.num_rollout = num_rollout
     check_outputs(config, num_rollout, writes_weights=plan.trainer is not None)
-    return replace(
-        inputs,
-        num_rollout=num_rollout,
-        total_steps=_total_steps(config, plan, num_rollout),
-        end_token=prompts.end_token if prompts else None,
-    )
+    return replace(inputs, num_rollout=num_rollout, total_steps=_total_steps(config, plan, num_rollout))
 
 
 def _total_steps(config: Config, plan: Plan, rollouts: int) -> int:
     if plan.trainer is None or plan.source != "replay" or plan.trainer.steps_per_rollout:
         return rollouts * ((plan.trainer and plan.trainer.steps_per_rollout) or 1)
     optimizer, size = config.optimizer, config.batch.global_batch_size or 1
-    if optimizer.lr_decay_iters or (
-        optimizer.lr_decay_style == "constant" and not optimizer.lr_warmup_fraction
-    ):
+    if optimizer.lr_decay_iters or optimizer.lr_is_constant:
         return rollouts  # the schedule does not depend on it
     # A replay has as many steps as its dumps fill.
-    dumps = (
-        str(config.debug.load_debug_rollout_data).replace("{rollout_id}", str(i)) for i in range(rollouts)
-    )
     try:
-        return sum(max(1, len(load_dump(dump)) // size) for dump in dumps)
+        return sum(max(1, len(load_dump(config.replayed(i))) // size) for i in range(rollouts))
     except UsageError as error:
         raise UsageError(f"{error}; its steps are counted unless --lr-decay-iters is given") from None
 
@@ -141,20 +119,19 @@ def resolved_options(config: Config, plan: Plan) -> dict[str, Any]:
     values: dict[str, Any] = {"device": plan.device}
     if trainer := plan.trainer:
         samples = (config.batch.rollout_batch_size or 0) * config.batch.n_samples_per_prompt
+        per_step = samples // (trainer.steps_per_rollout or 1)
         values |= {
             "actor_num_nodes": (nodes := trainer.slots[-1].bundle + 1),
             "actor_num_gpus_per_node": len(trainer.slots) // nodes,
             "offload_train": trainer.offload,
             "max_tokens_per_gpu": trainer.packing.max_tokens // trainer.parallel.context_parallel_size,
-            "global_batch_size": config.batch.global_batch_size
-            or samples // (trainer.steps_per_rollout or 1)
-            or None,
+            "global_batch_size": config.batch.global_batch_size or per_step or None,
             "max_logprob_gap": trainer.max_logprob_gap,
             "max_restarts": trainer.max_restarts,
         }
     if generation := plan.generation:
         values |= {
-            "rollout_num_gpus": sum(len(engine.slots) or 1 for engine in generation.engines),
+            "rollout_num_gpus": generation.devices,
             "colocate": generation.engines[0].colocated,
             "offload_rollout": generation.offload,
             "max_weight_staleness": generation.staleness,
@@ -165,11 +142,8 @@ def resolved_options(config: Config, plan: Plan) -> dict[str, Any]:
 def _check_reward(config: Config, prompts: PromptSet, label_option: str, spec: EvalSet | None = None) -> None:
     """Of the training prompts, or of the evaluation set `spec`."""
     changed = config.changed() | {name for name, value in (vars(spec) if spec else {}).items() if value}
-    if changed & {
-        "custom_rm_path",
-        "rollout_function_path",
-        "eval_function_path" if spec else "pure_distillation",
-    }:
+    own = "eval_function_path" if spec else "pure_distillation"
+    if changed & {"custom_rm_path", "rollout_function_path", own}:
         return
     chosen = spec and (spec.metadata_overrides.get("rm_type") or spec.rm_type)
     for kind in {chosen} if chosen else {each or config.reward.rm_type for each in prompts.rm_types}:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import resource
 import signal
 import threading
@@ -24,9 +23,7 @@ from slimerl.system.concurrency import exits_as_errors
 from slimerl.tracking import console
 from slimerl.tracking.run_logger import RunLogger
 from slimerl.tracking.tracker import Tracker
-from slimerl.types.errors import UsageError, WorkerDied
-
-log = logging.getLogger("slimerl")
+from slimerl.types.errors import UsageError, WorkerDied, log
 
 CHECKPOINT_BYTES = 14  # for each parameter: bf16 weights, and fp32 weights and moments
 
@@ -55,34 +52,27 @@ def launch(preview: Preview) -> Path:
             stack.enter_context(owning(Path(config.checkpoint.save).resolve()))
         start = find_start(inputs)
 
-        run_dir = Path(
-            config.tracking.run_dir or f"runs/{datetime.now():%Y%m%d-%H%M%S}-{start.run_id[:4]}"
-        ).resolve()
+        by_time = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{start.run_id[:4]}"
+        run_dir = Path(config.tracking.run_dir or by_time).resolve()
         console.configure(run_dir / "logs" / "driver.log")
         log.info(describe(plan))
         _warn_of_a_full_disk(config, plan)
-        settings = config.flat() | resolved_options(config, plan)
-        settings["num_rollout"] = inputs.num_rollout
-        settings |= {
-            f"sglang_{name.replace('-', '_')}": " ".join(v) or True for name, v in config.server_flags.items()
-        }
-        tracker = stack.enter_context(
-            contextlib.closing(Tracker(config.tracking, run_dir, start.run_id, settings))
-        )
+        settings = config.flat() | resolved_options(config, plan) | {"num_rollout": inputs.num_rollout}
+        settings |= {f"sglang_{name}": value for name, value in config.server_settings().items()}
+        tracker = Tracker(config.tracking, run_dir, start.run_id, settings)
+        stack.callback(tracker.close)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a socket
         if not hardware.shared:
             slots = sum(plan.reservation.bundles)
-            stack.enter_context(private_cluster(max(slots, 1), hardware.gpus, run_dir / "logs" / "ray.log"))
+            stack.enter_context(private_cluster(slots, hardware.gpus, run_dir / "logs" / "ray.log"))
         attempts = _attempts(inputs, start, tracker, hardware, preview.asynchronous)
         event_loop.run(attempts, config.faults.rollout_timeout)
     log.info(f"done; the metrics are in {run_dir / 'metrics.jsonl'}")
     return run_dir
 
 
-async def _attempts(
-    inputs: Inputs, start: Start, tracker: Tracker, hardware: Hardware, overlap: bool
-) -> None:
+async def _attempts(inputs: Inputs, start: Start, tracker: Tracker, hardware: Hardware, ahead: bool) -> None:
     # These import Ray, which reads its settings then.
     from slimerl.launch.attempt import attempt
     from slimerl.loops import asynchronous, synchronous
@@ -90,24 +80,22 @@ async def _attempts(
     def lacking() -> str:
         return shortage(plan, shared_hardware() if hardware.shared else hardware)
 
-    plan, loop, sigterm = inputs.plan, (asynchronous if overlap else synchronous).train, asyncio.Event()
+    plan, loop, sigterm = inputs.plan, (asynchronous if ahead else synchronous).train, asyncio.Event()
     logger = RunLogger(inputs.config, tracker, inputs.tokenizer, inputs.num_rollout)
     if threading.current_thread() is threading.main_thread():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sigterm.set)
     restarts = plan.trainer.max_restarts if plan.trainer else 0
-    for left in range(restarts, -1, -1):
+    for done in range(restarts + 1):
         if start.checkpoint:
             log.info(message := f"resuming from {start.checkpoint.folder}, after {start.rollout_id} rollouts")
             tracker.event("resume", message, start.rollout_id)
         try:
             return await attempt(inputs, start, logger, loop, sigterm, lacking)
         except WorkerDied as error:
-            if not left or sigterm.is_set():
+            if done == restarts or sigterm.is_set():
                 raise
             start = find_start(inputs, restarting=start)
-            logger.fault(
-                "trainer_restart", f"{error}\nrestart {restarts - left + 1} of {restarts}", start.rollout_id
-            )
+            logger.fault("trainer_restart", f"{error}\nrestart {done + 1} of {restarts}", start.rollout_id)
 
 
 def _warn_of_a_full_disk(config: Config, plan: Plan) -> None:

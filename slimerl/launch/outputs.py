@@ -31,9 +31,7 @@ def check_outputs(config: Config, rollouts: int, writes_weights: bool) -> None:
             path = Path(folder).resolve()
             nearest = next(each for each in (path, *path.parents) if each.exists())
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-                raise UsageError(
-                    f"{flag(name)} {options[name]}: {nearest} is not a folder that can be written"
-                )
+                raise UsageError(f"{flag(name)} {options[name]}: {nearest} is not a writable folder")
     sources = {path.resolve(): name for name, path in _sources(config, rollouts)}
     for name, target, kind, files in _targets(config, rollouts, writes_weights):
         if source := sources.get(target.resolve()):

@@ -25,19 +25,15 @@ class Preview:
         self.config, self.asynchronous, self.hardware = config, asynchronous, this_machine()
         self.ray_address = config.cluster.ray_address or os.environ.get("RAY_ADDRESS")
         self.model = read_architecture(local_folder(config.model.hf_checkpoint, weights=False))
-        if config.reward.rm_type:
-            check_rm_type(config.reward.rm_type)
-        for spec in eval_sets(config):
-            if spec.rm_type:
-                check_rm_type(spec.rm_type)
+        for rm_type in filter(None, [config.reward.rm_type, *(spec.rm_type for spec in eval_sets(config))]):
+            check_rm_type(rm_type)
         # A shared cluster's Plan has to wait for its shape.
         self.plan = self.plan_for(self.hardware) if config.debug.dry_run or not self.ray_address else None
 
     def plan_for(self, hardware: Hardware) -> Plan:
         plan = make_plan(self.config, self.model, hardware, self.asynchronous)
-        check_server_flags(
-            self.config.server_flags if plan.engine_slots else {}, self.config.unset_server_flags
-        )
+        used = self.config.server_flags if plan.engine_slots else {}
+        check_server_flags(used, self.config.unset_server_flags)
         return plan
 
 

@@ -1,9 +1,8 @@
 """Starts the trainer and the engines of a Plan, and wires the parts of a Run. Knows nothing of Ray."""
 
 import asyncio
-import contextlib
-import logging
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from slimerl.checkpoint.checkpointer import Checkpointer, restore
@@ -18,7 +17,7 @@ from slimerl.launch.inputs import Inputs
 from slimerl.launch.start import Start
 from slimerl.loops.colocation import Colocation
 from slimerl.loops.run import Run
-from slimerl.plan.setup import TrainerSetup
+from slimerl.plan.plan import TrainerSetup
 from slimerl.rewards.failures import Failures
 from slimerl.rewards.scorer import Scorer
 from slimerl.rollout.context import Context
@@ -28,15 +27,13 @@ from slimerl.tracking.run_logger import RunLogger
 from slimerl.trainer.trainer import Trainer
 from slimerl.types.batch import Metrics, Progress
 from slimerl.types.engine import sampling_params
-from slimerl.types.errors import SlimerlError
+from slimerl.types.errors import SlimerlError, log
 from slimerl.types.trainer import Ranks, TrainerRank
 from slimerl.update_weight.updater import WeightUpdater
 
-log = logging.getLogger("slimerl")
-
 
 async def start_roles(
-    stack: contextlib.AsyncExitStack,
+    stack: AsyncExitStack,
     inputs: Inputs,
     start: Start,
     logger: RunLogger,
@@ -46,11 +43,9 @@ async def start_roles(
 ) -> Run:
     """`processes` are those of our own engines, by name. `stack` stops all that is started."""
     config, plan, hooks, run_dir = inputs.config, inputs.plan, inputs.hooks, logger.tracker.run_dir
-    progress = Progress(
-        inputs.num_rollout, start.rollout_id, start.checkpoint.steps if start.checkpoint else 0
-    )
-    pending = PendingGroups(inputs.new_source())
+    progress, pending = Progress(inputs.num_rollout, start.rollout_id), PendingGroups(inputs.new_source())
     if start.checkpoint:
+        progress.steps = start.checkpoint.steps
         if isinstance(pending.source, PromptSource) and progress.remaining:
             pending.source.check_prompts(start.checkpoint.data_state())
         restore(start.checkpoint, pending)
@@ -102,14 +97,13 @@ def supervise_engines(run: Run) -> list[Awaitable[None]]:
 
 
 def trainer_setup(inputs: Inputs, start: Start, run_dir: Path) -> TrainerSetup:
-    hooks, files = SlimeRankHooks(inputs.config, inputs.args), (run_dir, inputs.hf_folder, start.weights)
-    return TrainerSetup(
-        inputs.config, inputs.plan, hooks, *files, start.resumed, inputs.total_steps, inputs.end_token
-    )
+    job = inputs.config, inputs.plan, SlimeRankHooks(inputs.config, inputs.args), run_dir, inputs.hf_folder
+    end_token = inputs.prompts.end_token if inputs.prompts else None
+    return TrainerSetup(*job, start.weights, start.resumed, inputs.total_steps, end_token)
 
 
 async def _dispatcher(
-    stack: contextlib.AsyncExitStack, inputs: Inputs, processes: dict[str, Process], version: int
+    stack: AsyncExitStack, inputs: Inputs, processes: dict[str, Process], version: int
 ) -> Dispatcher:
     pool, options = EnginePool(inputs.config, inputs.plan, processes, version), inputs.config.engine
     stack.push_async_callback(pool.close)
@@ -124,21 +118,18 @@ async def _first_update(pool: EnginePool, colocation: Colocation, from_hf_checkp
     as_loaded = from_hf_checkpoint and all(engine.process for engine in pool.engines)
     await colocation.first_update(pool.engines, pool.config.weights.check_weight_update_equal, as_loaded)
     for engine in (engine for engine in pool.engines if engine not in pool.serving()):
-        ending = engine.process and await engine.process.ending()
-        raise SlimerlError(
-            f"{engine.name} did not take the first weights: it {ending or engine.health.cause}"
-        )
+        ending = (engine.process and await engine.process.ending()) or engine.health.cause
+        raise SlimerlError(f"{engine.name} did not take the first weights: it {ending}")
 
 
 def _context(
-    stack: contextlib.AsyncExitStack, inputs: Inputs, pending: PendingGroups, dispatcher: Dispatcher | None
+    stack: AsyncExitStack, inputs: Inputs, pending: PendingGroups, dispatcher: Dispatcher | None
 ) -> Context:
     config, plan, hooks, teacher = inputs.config, inputs.plan, inputs.hooks, None
     ends = dispatcher.end_tokens.union(config.sampling.rollout_stop_token_ids) if dispatcher else ()
     marks = sorted((inputs.tokenizer.decode([token]).strip() for token in ends), key=len, reverse=True)
-    scorer = Scorer(
-        config.reward, hooks.args, hooks.load, [mark for mark in marks if len(mark) > 1]
-    )  # not a "}"
+    marks = [mark for mark in marks if len(mark) > 1]  # but not a mere "}"
+    scorer = Scorer(config.reward, hooks.args, hooks.load, marks)
     stack.push_async_callback(scorer.close)
     if plan.generation and plan.generation.remote_teacher:
         teacher = Teacher(str(config.reward.rm_url), config.engine)

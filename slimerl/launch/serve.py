@@ -11,7 +11,6 @@ from slimerl.cluster.preflight import missing_tools
 from slimerl.config.flags import Flags, split_flags
 from slimerl.config.hub import local_folder, read_architecture
 from slimerl.launch.preview import check_server_flags
-from slimerl.plan.checks import longest_context
 from slimerl.plan.environment import server_environment
 from slimerl.plan.hardware import this_node
 from slimerl.plan.plan import Device
@@ -44,7 +43,7 @@ def serve(checkpoint: str, host: str, port: int, device: Device | None, tensor: 
     model = read_architecture(folder)
     if model.experts and device == "cuda":
         ours["moe-runner-backend"] = ("triton",)  # so that a job can update it
-    flags = server_flags(user, device, longest_context(model), longest_context(model), ours)
+    flags = server_flags(user, device, model.longest_context, model, ours)
     check_server_flags(user)
     for problem in missing_tools(None, compilers=device == "cuda"):
         raise UsageError(f"this machine {problem}")

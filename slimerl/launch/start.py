@@ -1,6 +1,5 @@
 """Where a run starts: a checkpoint to resume, or the weights of a fresh one."""
 
-import logging
 import os
 import secrets
 from dataclasses import dataclass
@@ -11,10 +10,8 @@ from slimerl.config.hub import local_folder, read_architecture
 from slimerl.launch.inputs import Inputs
 from slimerl.launch.outputs import is_model_folder
 from slimerl.plan.layout import check_split
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, log
 from slimerl.types.trainer import Role
-
-log = logging.getLogger("slimerl")
 
 
 @dataclass(frozen=True)
@@ -35,9 +32,7 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
     run_id = restarting.run_id if restarting else secrets.token_hex(8)
     if not trainer:
         return Start({}, frozenset(), None, run_id)
-    base = (
-        _weights("--ref-load", config.model.ref_load, inputs) if config.model.ref_load else inputs.hf_folder
-    )
+    base = _weights("--ref-load", given, inputs) if (given := config.model.ref_load) else inputs.hf_folder
     saved = latest_folder(Path(config.checkpoint.save).resolve()) if config.checkpoint.save else None
     loaded = saved if restarting and saved else _loaded(config.checkpoint.load, inputs)
     if saved and saved == Path(str(config.checkpoint.save)).resolve():
@@ -60,25 +55,22 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
 
     weights: dict[Role, Path] = {"policy": loaded or base}
     resumed: set[Role] = {"policy"} if checkpoint else set()
-    others: list[tuple[Role, bool, Path]] = [
-        ("reference", trainer.reference, base),
-        ("critic", trainer.critic, loaded or base),
-    ]
-    for role, present, fresh in others:
-        if present and checkpoint and (checkpoint.folder / role).exists():
+    if trainer.reference:
+        weights["reference"] = base
+    if trainer.critic:
+        weights["critic"] = loaded or base
+    for role in weights:
+        if checkpoint and (checkpoint.folder / role).exists():
             weights[role] = checkpoint.folder / role
             resumed.add(role)
-        elif present:
-            weights[role] = fresh
     if path := config.algorithm.opd_teacher_load:
         weights["teacher"] = _weights("--opd-teacher-load", path, inputs, same_shape=False)
     start = Start(weights, frozenset(resumed), checkpoint, checkpoint.run_id if checkpoint else run_id)
     if checkpoint and inputs.prompts and start.rollout_id < inputs.num_rollout:
         inputs.new_source().check_prompts(checkpoint.data_state())
     if inputs.plan.source == "replay":
-        pattern = str(config.debug.load_debug_rollout_data)
-        for rollout_id in range(start.rollout_id, inputs.num_rollout):
-            if not Path(dump := pattern.replace("{rollout_id}", str(rollout_id))).is_file():
+        for dump in map(config.replayed, range(start.rollout_id, inputs.num_rollout)):
+            if not Path(dump).is_file():
                 raise UsageError(f"--load-debug-rollout-data: {dump} does not exist")
     return start
 

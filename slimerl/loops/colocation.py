@@ -7,6 +7,7 @@ never gets weights that are half trained, nor starts on a GPU that the trainer i
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from slimerl.engine.dispatcher import Dispatcher
 from slimerl.engine.health import State
@@ -21,17 +22,17 @@ from slimerl.update_weight.probes import take_probes
 from slimerl.update_weight.updater import WeightUpdater
 
 
+@dataclass
 class Colocation:
-    def __init__(
-        self,
-        plan: Plan,
-        ranks: Ranks | None,
-        dispatcher: Dispatcher | None,
-        progress: Progress,
-        watch: Stopwatch,
-    ) -> None:
-        self.ranks, self.dispatcher, self.progress, self.watch = ranks, dispatcher, progress, watch
-        self.weights: WeightUpdater | None = None  # once the trainer has loaded
+    plan: Plan
+    ranks: Ranks | None
+    dispatcher: Dispatcher | None
+    progress: Progress
+    watch: Stopwatch
+    weights: WeightUpdater | None = None  # once the trainer has loaded
+
+    def __post_init__(self) -> None:
+        plan = self.plan
         self.lock = asyncio.Lock()
         self._offloads_trainer = bool(plan.trainer and plan.trainer.offload)
         self._offloads_engines = bool(plan.generation and plan.generation.offload)
@@ -96,11 +97,8 @@ class Colocation:
         return failure
 
     def probes(self) -> list[Sample]:
-        return (
-            [probe for engine in self.dispatcher.pool.engines for probe in engine.probes]
-            if self.dispatcher
-            else []
-        )
+        engines = self.dispatcher.pool.engines if self.dispatcher else []
+        return [probe for engine in engines for probe in engine.probes]
 
     async def offload_trainer(self, *parts: Part) -> None:
         if self.ranks and (self._offloads_trainer or self._offloads_engines):
@@ -136,9 +134,7 @@ class Colocation:
                 await pool.call_each(self._offloaded, lambda engine: engine.client.resume(tags))
 
     async def _admit(self, dispatcher: Dispatcher, engines: list[Engine]) -> None:
-        current = [
-            engine for engine in engines if not self.weights or engine.version == dispatcher.pool.version
-        ]
+        current = [each for each in engines if not self.weights or each.version == dispatcher.pool.version]
         if self.weights and self._takes_probes:
             with self.watch("update_weights"):
                 await dispatcher.pool.call_each(current, lambda engine: take_probes(dispatcher, engine))

@@ -100,15 +100,12 @@ def idle_options(config: Config) -> Iterator[tuple[str, str]]:
             yield f"{flag(other)} is not {' or '.join(wanted.split())}", names
     if not config.algorithm.uses_advantages:
         yield "this loss has no advantages", OF_ADVANTAGES
-    if (
-        config.reward.rm_url
-        and not changed & {"use_opd", *PLUGINS_OF_SAMPLES, "eval_config"}
-        and (config.reward.rm_type and not config.reward.rm_type.endswith("remote_rm"))
-    ):
+    local = config.reward.rm_type and not config.reward.rm_type.endswith("remote_rm")
+    if local and not changed & {"use_opd", *PLUGINS_OF_SAMPLES, "eval_config"}:
         yield "--rm-type is not remote_rm, unless a row's metadata says so", "rm_url"
     if config.batch.num_rollout is not None:
         yield "--num-rollout is given", "num_epoch"
-    if config.optimizer.lr_decay_style == "constant" and not config.optimizer.lr_warmup_fraction:
+    if config.optimizer.lr_is_constant:
         yield "the learning rate is constant", "lr_decay_iters"
 
 
@@ -138,9 +135,7 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
         yield "--loss-type custom_loss needs --custom-loss-function-path"
     if not algorithm.uses_advantages and (idle := changed & {"kl_coef", "use_opd", "advantage_estimator"}):
         yield f"{flag(min(idle))} changes advantages, and this loss has none"
-    if algorithm.eps_clip_c is not None and (
-        algorithm.eps_clip_c <= 1 or algorithm.advantage_estimator == "cispo"
-    ):
+    if (dual := algorithm.eps_clip_c) is not None and (dual <= 1 or algorithm.advantage_estimator == "cispo"):
         yield "--eps-clip-c must be above 1, and does not apply to cispo"
     if algorithm.opd_type and (algorithm.opd_type == "megatron") != bool(algorithm.opd_teacher_load):
         yield "--opd-type megatron takes --opd-teacher-load, and --opd-type sglang takes --rm-url"
@@ -159,8 +154,8 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
         yield "--rollout-top-k 1 is greedy, so --rollout-temperature must stay 1"
     if (over := config.sampling.over_sampling_batch_size) and over < (batch.rollout_batch_size or 0):
         yield f"--over-sampling-batch-size {over} is below --rollout-batch-size {batch.rollout_batch_size}"
-    if (context := config.sampling.rollout_max_context_len or 0) > longest_context(model):
-        yield f"--rollout-max-context-len {context} is above the model's {longest_context(model)} positions"
+    if (context := config.sampling.rollout_max_context_len or 0) > model.longest_context:
+        yield f"--rollout-max-context-len {context} is above the model's {model.longest_context} positions"
     if outside := [token for token in config.sampling.rollout_stop_token_ids if token >= model.vocab]:
         yield f"--rollout-stop-token-ids {outside[0]} is outside the model's vocabulary of {model.vocab}"
     dump = config.debug.save_debug_rollout_data
@@ -170,11 +165,3 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
     for address in addresses:
         if not re.fullmatch(r"(http://)?[\w.:\[\]-]+:\d{1,5}/?", address) or addresses.count(address) > 1:
             yield f"--rollout-external-engine-addrs takes each host:port once, but got {address!r}"
-
-
-def longest_context(model: Architecture) -> int:
-    scaling = model.rope_scaling
-    if scaling.get("rope_type") not in ("yarn", "linear"):
-        return model.max_positions
-    stretched = scaling.get("original_max_position_embeddings", model.max_positions) * scaling["factor"]
-    return max(model.max_positions, int(stretched))

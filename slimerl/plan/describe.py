@@ -6,11 +6,9 @@ from slimerl.plan.plan import Plan, Slot
 
 def describe(plan: Plan) -> str:
     model = plan.model
+    size = f"{model.parameters / 1e6:,.1f}M parameters"
     rows = [
-        (
-            "model",
-            f"{model.family}, {model.parameters / 1e6:,.1f}M parameters, {plan.dtype} on {plan.device}",
-        ),
+        ("model", f"{model.family}, {size}, {plan.dtype} on {plan.device}"),
         ("samples", f"from {plan.source}, up to {plan.max_context} tokens"),
         ("placement", _needed(plan)),
     ]
@@ -83,12 +81,9 @@ def _capacity(plan: Plan, hardware: Hardware) -> list[int]:
 
 
 def _needed(plan: Plan) -> str:
-    parts = (
-        f" ({' + '.join(map(str, plan.reservation.bundles))}, each part on one node)"
-        if len(plan.reservation.bundles) > 1
-        else ""
-    )
-    return f"{sum(plan.reservation.bundles)} {plan.reservation.resource}s{parts}"
+    bundles = plan.reservation.bundles
+    parts = f" ({' + '.join(map(str, bundles))}, each part on one node)" if len(bundles) > 1 else ""
+    return f"{sum(bundles)} {plan.reservation.resource}s{parts}"
 
 
 def _slots(slots: tuple[Slot, ...]) -> str:

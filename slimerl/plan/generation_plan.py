@@ -1,7 +1,6 @@
 """The part of planning that decides how the engines start and get their weights."""
 
 from slimerl.config.flags import Flags
-from slimerl.plan.checks import longest_context
 from slimerl.plan.engine_support import unsupported_field, unsupported_settings
 from slimerl.plan.environment import engine_environment
 from slimerl.plan.hardware import GIB
@@ -55,20 +54,15 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         remote_teacher=config.algorithm.use_opd and not config.algorithm.opd_teacher_load,
         probe_weights=bool(trainer and (staleness or config.changed() & may_lack_tokens)),
         longest_request=min(prompt + response, mode.context) if prompt and response else mode.context,
-        server_flags=server_flags(
-            config.server_flags, mode.device, mode.context, longest_context(mode.model), ours
-        ),
+        server_flags=server_flags(config.server_flags, mode.device, mode.context, mode.model, ours),
         environment=engine_environment(mode, offload),
     )
 
 
 def _check_server_flags(mode: Mode, transport: Transport | None) -> None:
     flags = mode.config.server_flags
-    settings: dict[str, object] = {
-        name.replace("-", "_"): " ".join(words) or True for name, words in flags.items()
-    }
     replicas = whole_number(flags, "dp-size") or whole_number(flags, "data-parallel-size")
-    settings |= {"device": mode.device, "dp_size": replicas}
+    settings = mode.config.server_settings() | {"device": mode.device, "dp_size": replicas}
     for name, reason in unsupported_settings(settings, mode.model, transport):
         raise UsageError(f"--sglang-{name.replace('_', '-')} {settings[name]} cannot work: {reason}")
     if transport and mode.model.experts and flags.get("moe-runner-backend") == ("auto",):
@@ -76,9 +70,7 @@ def _check_server_flags(mode: Mode, transport: Transport | None) -> None:
     if mode.device == "cpu" and (seeded := flags.keys() & DETERMINISTIC):
         raise UsageError(f"--sglang-{min(seeded)} needs a GPU")
     if "speculative-algorithm" in flags and "max-running-requests" not in flags:
-        mode.notes.add(
-            "an engine that speculates runs 48 requests at most; see --sglang-max-running-requests"
-        )
+        mode.notes.add("a speculating engine runs 48 requests at most; see --sglang-max-running-requests")
 
 
 def _engines(mode: Mode) -> tuple[EnginePlan, ...]:

@@ -17,9 +17,8 @@ def trainer_memory(
     parallel, width = trainer.parallel, _width(device)
     tensor, stages = parallel.tensor_model_parallel_size, parallel.pipeline_model_parallel_size
     experts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
-    held = (
-        (model.parameters - model.expert_parameters) // tensor + model.expert_parameters // experts
-    ) // stages
+    dense = model.parameters - model.expert_parameters
+    held = (dense // tensor + model.expert_parameters // experts) // stages
     owned = model.parameters // len(trainer.slots)  # the distributed optimizer's share
     learners, frozen = 1 + trainer.critic, trainer.reference + trainer.teacher
     master = 4 * owned * learners if width == 2 else 0
@@ -34,11 +33,8 @@ def trainer_memory(
     tokens = max(trainer.packing.max_tokens, longest) // parallel.context_parallel_size
     keys = 2 * model.kv_heads * model.head_dim
     attention = 3 * model.heads * model.head_dim + keys * (1 + parallel.context_parallel_size)
-    mlp = (
-        2 * model.ffn
-        if not model.experts
-        else 3 * model.active_ffn + 2 * model.experts_per_token * model.hidden
-    )
+    routed = 3 * model.active_ffn + 2 * model.experts_per_token * model.hidden
+    mlp = routed if model.experts else 2 * model.ffn
     stream = model.hidden // (tensor if parallel.sequence_parallel else 1)
     layer = 2 * stream + (attention + mlp) // tensor
     layers, count = max(stage_layers(parallel, model.layers)), parallel.recompute_num_layers
@@ -68,16 +64,11 @@ def memory_warnings(
     longest_sample: int,
 ) -> list[str]:
     engines = generation.engines if generation else ()
-    processes = {
-        "trainer": len(trainer.slots) if trainer else 0,
-        "engine": sum(len(e.slots) for e in engines),
-    }
-    host = sum(processes[role] * (m.host + (m.peak if device == "cpu" else 0)) for role, m in memory.items())
-    warnings = []
-    if host > (present := sum(node.host_memory for node in hardware.nodes)):
-        warnings.append(
-            f"the job needs about {host / GIB:.1f} GiB of host memory; there is {present / GIB:.1f}"
-        )
+    count = {"trainer": len(trainer.slots) if trainer else 0, "engine": sum(len(e.slots) for e in engines)}
+    host = sum(count[role] * (m.host + (m.peak if device == "cpu" else 0)) for role, m in memory.items())
+    warnings, present = [], sum(node.host_memory for node in hardware.nodes) / GIB
+    if host / GIB > present:
+        warnings.append(f"the job needs about {host / GIB:.1f} GiB of host memory; there is {present:.1f}")
     if device == "cpu" or not (card := hardware.largest.gpu_memory):
         return warnings
     peaks = {role: each.peak for role, each in memory.items()}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from slimerl.config.architecture import Architecture
 from slimerl.config.options import SECTIONS, Config, flag
-from slimerl.plan.checks import idle_options, longest_context
+from slimerl.plan.checks import idle_options
 from slimerl.plan.hardware import Hardware
 from slimerl.plan.layout import Layout, lay_out
 from slimerl.plan.plan import Device, Source
@@ -36,6 +36,7 @@ OF_GENERATION = (
     "partial_rollout mask_offpolicy_in_partial_rollout max_filtered_groups max_failed_share"
 )
 OF_RESPONSES = "rollout_temperature rollout_max_response_len reward_key"  # which a replay's loss reads too
+OF_GPUS = "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu"
 OF_PROMPTS = "data rollout_function_path data_source_path buffer_filter_path"
 OF_TRAINER = (
     f"{TRAINER_HOOKS} parallel optimizer algorithm checkpoint actor_num_nodes actor_num_gpus_per_node "
@@ -97,7 +98,7 @@ class Mode:
         return self.layout.colocated and self.device == "cuda"
 
     @property
-    def may_park_trainer(self) -> bool:
+    def may_offload_trainer(self) -> bool:
         """A replay may too, so that a fault of offloading can be looked into without an engine."""
         return self.takes_turns or (self.source == "replay" and self.device == "cuda")
 
@@ -118,14 +119,8 @@ def find_mode(config: Config, model: Architecture, hardware: Hardware, asynchron
     external = config.engine.rollout_external_engine_addrs if source == "engines" else ()
     if config.debug.debug_rollout_only and source != "engines":
         raise UsageError("--debug-rollout-only has nothing to generate under --loss-type sft_loss")
-    layout = lay_out(
-        config,
-        hardware,
-        device,
-        trainer=not config.debug.debug_rollout_only,
-        engines=source == "engines" and not external,
-        asynchronous=asynchronous,
-    )
+    trainer, engines = not config.debug.debug_rollout_only, source == "engines" and not external
+    layout = lay_out(config, hardware, device, trainer=trainer, engines=engines, asynchronous=asynchronous)
     notes = Notes(config)
     context = _context(config, model, source, bool(layout.engines), notes)
     mode = Mode(config, model, hardware, asynchronous, device, source, external, layout, notes, context)
@@ -151,7 +146,7 @@ def _source(config: Config) -> Source:
 
 def _context(config: Config, model: Architecture, source: Source, own_engines: bool, notes: Notes) -> int:
     given = config.sampling.rollout_max_context_len
-    context = given or longest_context(model)
+    context = given or model.longest_context
     if source == "engines" and (window := model.sliding_window) and window < context:
         notes.add(f"samples end at {window} tokens: SGLang does not slide this model's window")
         context = window
@@ -206,12 +201,10 @@ def _note_unused(mode: Mode) -> None:
         recorded = {"use_opd", "opd_type", "pure_distillation", "use_rollout_routing_replay"}
         notes.unused("this mode has no trainer", OF_TRAINER, but=recorded)
     if not mode.takes_turns:
-        used = {"offload", "offload_train"} if mode.may_park_trainer else set()
+        used = {"offload", "offload_train"} if mode.may_offload_trainer else set()
         notes.unused("no GPU is taken in turns", "offload offload_train offload_rollout", but=used)
     if mode.device == "cpu":
-        notes.unused(
-            "there is no GPU", "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu"
-        )
+        notes.unused("there is no GPU", OF_GPUS)
     for reason, names in idle_options(config):
         notes.unused(reason, names)
     if layout.colocated and not config.cluster.colocate:

@@ -1,10 +1,14 @@
 """The Plan: which roles exist, where they run and what they do. `planner.make_plan` builds it."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from slimerl.config.architecture import Architecture
+from slimerl.config.options import Config
 from slimerl.config.options.training import ParallelOptions
+from slimerl.types.hooks import RankHooks
+from slimerl.types.trainer import Role
 
 type Device = Literal["cpu", "cuda"]
 type Transport = Literal["ipc", "broadcast", "disk"]
@@ -96,6 +100,10 @@ class GenerationPlan:
     server_flags: dict[str, tuple[str, ...]]
     environment: Environment
 
+    @property
+    def devices(self) -> int:
+        return sum(len(engine.slots) or 1 for engine in self.engines)
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -130,15 +138,28 @@ class Plan:
 
     @property
     def engine_slots(self) -> list[Slot]:
-        return (
-            [slot for engine in self.generation.engines for slot in engine.slots] if self.generation else []
-        )
+        return [slot for each in self.generation.engines for slot in each.slots] if self.generation else []
 
     @property
     def offloaded_slots(self) -> list[Slot]:
         """Those on which a process loads torch_memory_saver."""
         trainer = self.trainer.slots if self.trainer and self.trainer.offload else ()
         return [*trainer, *(self.engine_slots if self.generation and self.generation.offload else ())]
+
+
+@dataclass(frozen=True)
+class TrainerSetup:
+    """All that a trainer rank is told when it starts."""
+
+    config: Config
+    plan: Plan
+    hooks: RankHooks
+    run_dir: Path
+    hf_folder: Path
+    weights: dict[Role, Path]  # a Hugging Face folder or a Megatron checkpoint for each model
+    resumed: frozenset[Role]  # those whose folder is our own checkpoint, with their optimizer's state
+    total_steps: int
+    end_token: int | None = None  # that SFT ends each turn with, and at which an export must stop
 
 
 def dtype_on(device: Device) -> str:

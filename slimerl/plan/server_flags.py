@@ -1,5 +1,6 @@
 """The SGLang flags that we set, and those that a user may not."""
 
+from slimerl.config.architecture import Architecture
 from slimerl.config.flags import Flags
 from slimerl.plan.memory import CPU_CACHE_TOKENS
 from slimerl.plan.plan import Device, dtype_on
@@ -22,15 +23,15 @@ RESERVED = {
 }
 
 
-def server_flags(user: Flags, device: Device, context: int, longest: int, ours: Flags) -> Flags:
-    """`context` is that of training. An evaluation or a plug-in may go up to the model's `longest`."""
+def server_flags(user: Flags, device: Device, context: int, model: Architecture, ours: Flags) -> Flags:
+    """`context` is that of training. An evaluation or a plug-in may go up to the model's longest."""
     for names, instead in RESERVED.items():
         for name in user.keys() & names.split():
             raise UsageError(f"--sglang-{name} cannot be set: {instead}")
     flags: Flags = {
         "device": (device,),
         "dtype": (dtype_on(device),),
-        "context-length": (str(longest + CONTEXT_MARGIN),),  # SGLang's own count leaves out YaRN's factor
+        "context-length": (str(model.longest_context + CONTEXT_MARGIN),),  # SGLang's omits YaRN's factor
         "skip-server-warmup": (),  # SGLang's own would lack the key; the rollout manager runs a wider one
         "log-level-http": ("warning",),
     }

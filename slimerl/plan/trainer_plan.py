@@ -59,7 +59,7 @@ def memory_of(mode: Mode, trainer: TrainerPlan) -> Memory:
 
 def _offloads(mode: Mode, trainer: TrainerPlan) -> bool:
     cluster = mode.config.cluster
-    if mode.may_park_trainer and (cluster.offload or cluster.offload_train is not None):
+    if mode.may_offload_trainer and (cluster.offload or cluster.offload_train is not None):
         return cluster.offload_train is not False
     if not mode.takes_turns:
         return False
@@ -93,11 +93,8 @@ def _other_gradients(config: Config) -> set[str]:
     """The options that give a gradient to samples with no advantage, or may do so."""
     return config.changed() & {
         *("loss_type", "entropy_coef", "kl_coef", "kl_loss_coef", "use_opd", "normalize_advantages"),
-        *(
-            "rollout_data_postprocess_path",
-            "custom_tis_function_path",
-            "custom_pg_loss_reducer_function_path",
-        ),
+        *("rollout_data_postprocess_path", "custom_tis_function_path"),
+        "custom_pg_loss_reducer_function_path",
     }
 
 
@@ -108,9 +105,8 @@ def _parallel(mode: Mode) -> ParallelOptions:
         notes.unused("the TP size is 1", "sequence_parallel")
     elif model.experts and not parallel.sequence_parallel:
         notes.add("sequence parallelism is on: experts need it under TP")
-    update: dict[str, object] = {
-        "sequence_parallel": split and bool(parallel.sequence_parallel or model.experts)
-    }
+    wanted = parallel.sequence_parallel or model.experts > 0
+    update: dict[str, object] = {"sequence_parallel": split and wanted}
     if not model.experts:
         notes.unused("the model has no experts", "expert_tensor_parallel_size")
         update["expert_tensor_parallel_size"] = 1

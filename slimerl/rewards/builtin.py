@@ -1,6 +1,5 @@
 """The values of --rm-type. Each finds an answer in the response, and grades it."""
 
-import difflib
 import re
 import string
 from collections import Counter
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from slimerl.rewards.choices import choice_reward
 from slimerl.rewards.maths import last_boxed, math_reward
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, suggestion
 from slimerl.types.labels import label_text
 
 type Reward = float | dict[str, Any]
@@ -87,9 +86,8 @@ def check_rm_type(name: str) -> None:
     if base == "ifbench":
         raise UsageError("--rm-type ifbench is not built in: call its checker from --custom-rm-path")
     if base not in RM_TYPES:
-        close = difflib.get_close_matches(base, RM_TYPES, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(RM_TYPES)}"
-        raise UsageError(f"unknown --rm-type {name!r}; {hint}")
+        hint = suggestion(base, RM_TYPES) or f"; choose from {', '.join(RM_TYPES)}"
+        raise UsageError(f"unknown --rm-type {name!r}{hint}")
 
 
 def grade(name: str, response: str, label: Any, metadata: dict[str, Any]) -> Reward:

@@ -37,9 +37,7 @@ READ_CHARACTERS = 20000  # at the end of a reply
 def choice_reward(answer: str, label: Any, metadata: dict[str, Any]) -> float:
     choices = metadata.get("choices") or []
     choices = [_fold(each) for each in (choices.values() if isinstance(choices, dict) else choices)]
-    letters = [
-        each.upper() for each in metadata.get("valid_letters") or string.ascii_uppercase[: len(choices) or 10]
-    ]
+    letters = [*map(str.upper, metadata.get("valid_letters") or string.ascii_uppercase[: len(choices) or 10])]
     correct = _correct_letter(metadata.get("correct_letter") or label, choices, letters)
     if _fold(answer).upper() in letters:
         return float(_fold(answer).upper() == correct)

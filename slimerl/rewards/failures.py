@@ -1,7 +1,6 @@
 """Counts the rewards or generate functions that gave nothing, and tells a broken one from an unlucky one."""
 
 import copy
-import logging
 import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
@@ -12,9 +11,7 @@ from typing import Self
 from slimerl.rewards.remote import RemoteError
 from slimerl.rewards.worker import RewardTimeout
 from slimerl.system.concurrency import exits_as_errors
-from slimerl.types.errors import CallFailed, EnginesFailed, PluginExited, SlimerlError, UsageError
-
-logger = logging.getLogger("slimerl")
+from slimerl.types.errors import CallFailed, EnginesFailed, PluginExited, SlimerlError, UsageError, log
 
 # Failures in a row that stop the run.
 AT_THE_START = 8
@@ -46,7 +43,7 @@ class Failures:
             Counter[str](),
             Counter[str](),
         )  # since they were last taken; and judged
-        self._causes = deque([""], maxlen=1)  # the last one
+        self._last = deque([""], maxlen=1)  # cause
 
     def apart(self) -> Self:
         """A view with counts of its own, since rollouts and evaluations overlap. The limits stay shared."""
@@ -67,7 +64,7 @@ class Failures:
         except RewardTimeout:
             self._counts["timeouts"] += samples
             if not history.timed_out:
-                logger.warning("The reward %s ran past --reward-timeout. Such samples are not trained.", name)
+                log.warning("The reward %s ran past --reward-timeout. Such samples are not trained.", name)
             history.timed_out = True
         except Exception as error:
             self._fail(name, samples, error)
@@ -86,7 +83,7 @@ class Failures:
         counts = self._counts.copy()
         self._counts.clear()
         if counts["raised"] and not counts["worked"]:
-            raise KeepsFailing(f"no sample got {self._product}. The last failure was of {self._causes[0]}")
+            raise KeepsFailing(f"no sample got {self._product}. The last failure was of {self._last[0]}")
         self._unjudged.update(counts)
         failed = self._unjudged["failed"]
         if (total := failed + self._unjudged["worked"] + self._unjudged["timeouts"]) >= ENOUGH_TO_JUDGE:
@@ -94,7 +91,7 @@ class Failures:
             if failed > self._largest_share * total:
                 raise KeepsFailing(
                     f"{self._kind} failed for {failed} of {total} samples, above --max-failed-share "
-                    f"{self._largest_share:g}. The last failure was of {self._causes[0]}"
+                    f"{self._largest_share:g}. The last failure was of {self._last[0]}"
                 )
         return counts["timeouts"], counts["failed"] + counts["empty"]
 
@@ -102,18 +99,18 @@ class Failures:
         history = self._histories[name]
         explained = isinstance(error, CallFailed | RemoteError | PluginExited)
         cause = str(error) if explained else "".join(traceback.format_exception(error))
-        self._causes.append(f"{name}:\n{cause.rstrip()}")
+        self._last.append(f"{name}:\n{cause.rstrip()}")
         self._counts["failed"] += samples
         self._counts["raised"] += not isinstance(error, RemoteError)
         if not history.failed:
-            logger.warning(
+            log.warning(
                 f"{self._kind.capitalize()} failed, so its sample is not trained. "
-                f"Later failures are counted. {self._causes[0]}"
+                f"Later failures are counted. {self._last[0]}"
             )
         history.failed = True
         history.streak += 1
         limit = ONCE_IT_HAS_WORKED if history.worked else AT_THE_START
         if history.streak >= (limit if history.running == 1 else WHILE_OTHERS_RUN):
             raise KeepsFailing(
-                f"{self._kind} failed {history.streak} times in a row. {self._causes[0]}"
+                f"{self._kind} failed {history.streak} times in a row. {self._last[0]}"
             ) from None

@@ -1,6 +1,5 @@
 """Finds a response's final answer, and compares it with a label by value."""
 
-import logging
 import os
 import pickle
 import re
@@ -10,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from slimerl.rewards import worker
+from slimerl.types.errors import log
 from slimerl.types.labels import label_text
 
 SYMBOLIC = "slimerl.rewards.symbolic"
@@ -40,10 +40,8 @@ def math_reward(response: str, label: Any) -> float:
         return float(given == wanted)
     if answer == expected:
         return 1.0
-    answer, expected = (
-        answer if given is None else f"{given:f}",
-        expected if wanted is None else f"{wanted:f}",
-    )
+    answer = answer if given is None else f"{given:f}"
+    expected = expected if wanted is None else f"{wanted:f}"
     return float(_equivalent(answer, expected, boxed))
 
 
@@ -77,7 +75,7 @@ def _equivalent(answer: str, expected: str, boxed: bool) -> bool:
         try:
             return helper.call(f"{SYMBOLIC}:equivalent", pickle.dumps((answer, expected, boxed)), SECONDS)[0]
         except worker.RewardTimeout:
-            logging.getLogger("slimerl").warning("math_reward gave up on %.80r and scored it 0", answer)
+            log.warning("math_reward gave up on %.80r and scored it 0", answer)
             return False
 
 

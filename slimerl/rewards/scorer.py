@@ -23,6 +23,8 @@ from slimerl.rewards.worker import RewardTimeout
 from slimerl.types.errors import UsageError
 from slimerl.types.sample import Sample
 
+type Rewards = list[Reward | None]
+
 
 @dataclass(frozen=True)
 class RewardKey:
@@ -81,9 +83,7 @@ class Scorer:
             return (await self._group_rewards(path, [sample], key))[0]
         name = path or (sample.metadata or {}).get("rm_type") or self._options.rm_type
         if not name:
-            raise UsageError(
-                "no reward is set: give --rm-type or --custom-rm-path, or rm_type in the metadata"
-            )
+            raise UsageError("no reward is set: give --rm-type or --custom-rm-path, or rm_type in metadata")
         with self._failures.watch(str(name), 1):
             reward = await (self._custom(path, sample) if path else self._builtin(name, sample))
             try:
@@ -113,9 +113,7 @@ class Scorer:
         for sample, reward in zip(group, await self._group_rewards(path, group, key), strict=True):
             sample.reward = reward
 
-    async def _group_rewards(
-        self, path: str, group: list[Sample], key: RewardKey | None
-    ) -> list[Reward | None]:
+    async def _group_rewards(self, path: str, group: list[Sample], key: RewardKey | None) -> Rewards:
         with self._failures.watch(path, len(group)):
             rewards = await self._custom(path, list(group))
             if isinstance(rewards, dict) or not hasattr(rewards, "__len__") or len(rewards) != len(group):
@@ -134,9 +132,8 @@ class Scorer:
                     raise RewardTimeout from None
                 raise
         samples = subject if isinstance(subject, list) else [subject]
-        result, twins = await self._pool.call(
-            path, (_portable(self._args), subject), seconds, load=self._load
-        )
+        arguments = _portable(self._args), subject
+        result, twins = await self._pool.call(path, arguments, seconds, load=self._load)
         for sample, twin in zip(samples, twins, strict=True):
             vars(sample).update(vars(twin) | {"reward": sample.reward})
         return result
@@ -148,9 +145,8 @@ class Scorer:
             return random.Random(f"{self._args.rollout_seed} {sample.index}").randint(0, 1)
         if kind == "remote_rm":
             response = sample.response if kind == name else last_boxed(sample.response) or ""
-            return await self._server.ask(
-                {"prompt": sample.prompt, "response": response, "label": sample.label}, seconds
-            )
+            payload = {"prompt": sample.prompt, "response": response, "label": sample.label}
+            return await self._server.ask(payload, seconds)
         if sample.label is None and not (sample.metadata or {}).get("correct_letter"):
             raise UsageError(f"--rm-type {name} needs a label: name its column with --label-key")
         response = sample.response.rstrip()
@@ -162,12 +158,10 @@ class Scorer:
 
     def _value(self, reward: Any, key: RewardKey | None) -> Reward | None:
         if isinstance(reward, dict):
-            if key and (key.name or "score") not in reward:
-                raise TypeError(
-                    f"the reward {reward!r:.200} has no key {key.name or 'score'!r}, which --reward-key names"
-                )
+            if key and (name := key.name or "score") not in reward:
+                raise TypeError(f"the reward {reward!r:.200} has no key {name!r}, which --reward-key names")
             if key:
-                self._number(reward[key.name or "score"])
+                self._number(reward[name])
             return reward
         return self._number(reward)
 

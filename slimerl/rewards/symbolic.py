@@ -21,9 +21,7 @@ def equivalent(answer: str, expected: str, boxed: bool) -> bool:
     # math-verify rounds to decimal places, which would make all small numbers equal. So five
     # significant digits, at least, are compared.
     zeros = min(max([1, *map(_leading_zeros, [*wanted, *found])]) - 1, MOST_ZEROS)
-    return bool(
-        verify(wanted, found, float_rounding=6 + zeros, numeric_precision=15 + zeros, timeout_seconds=0)
-    )
+    return verify(wanted, found, float_rounding=6 + zeros, numeric_precision=15 + zeros, timeout_seconds=0)
 
 
 def _leading_zeros(expression: Any) -> int:

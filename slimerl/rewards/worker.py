@@ -122,9 +122,7 @@ def serve(channel_fd: int, lifeline_fd: int) -> None:
                 channel.send((traceback.format_exc(), None))
 
 
-def _run(
-    channel: Connection, load: Any, path: str, imports: Sequence[str], pickled: bytes
-) -> tuple[Any, Any]:
+def _run(channel: Connection, load: Any, path: str, imports: Sequence[str], pickled: bytes) -> Any:
     for module in imports:
         importlib.import_module(module)
     function = load(path)

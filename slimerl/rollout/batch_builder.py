@@ -41,23 +41,15 @@ class BatchBuilder:
 
 def rewarded(samples: list[Sample], config: Config, hooks: Hooks, context: int) -> FinalRewards:
     """A sample that failed, or whose reward is missing or not finite, leaves the baseline and the loss."""
-    samples = [sample for sample in samples if sample.status is not Status.FAILED]
+    samples, options = [sample for sample in samples if sample.status is not Status.FAILED], config.algorithm
     if hooks.final_rewards:
         samples, raw, final = hooks.final_rewards(samples)
     else:
-        raw = final = [
-            s.score(config.reward.reward_key) if config.algorithm.uses_advantages else 0 for s in samples
-        ]
+        raw = final = [s.score(config.reward.reward_key) if options.uses_advantages else 0 for s in samples]
     limit = config.sampling.rollout_max_response_len or 0
     rooms = (min(limit, context - len(s.tokens) + s.response_length) for s in samples)
-    penalties = [
-        overlong_penalty(s.response_length, room, config.algorithm)
-        for s, room in zip(samples, rooms, strict=True)
-    ]
+    penalties = [overlong_penalty(s.response_length, n, options) for s, n in zip(samples, rooms, strict=True)]
     shaped, given = (np.array(rewards, float) - penalties for rewards in (raw, final))  # None becomes NaN
     valid = np.flatnonzero(np.isfinite(shaped) & np.isfinite(given))
-    return (
-        [samples[i] for i in valid],
-        shaped[valid].tolist(),
-        given[valid].tolist() if hooks.final_rewards else [],
-    )
+    final = given[valid].tolist() if hooks.final_rewards else []
+    return [samples[i] for i in valid], shaped[valid].tolist(), final

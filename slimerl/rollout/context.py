@@ -60,9 +60,7 @@ class Context:
 
     def take_failures(self) -> dict[str, float]:
         """Raises if too many calls failed."""
-        return {
-            "rollout/generate_failures": float(self.failures.take_counts()[1])
-        } | self.scorer.take_metrics()
+        return {"rollout/generate_failures": self.failures.take_counts()[1]} | self.scorer.take_metrics()
 
 
 CONTEXT: ContextVar[Context] = ContextVar("context")

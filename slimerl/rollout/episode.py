@@ -58,16 +58,14 @@ class Episode:
             skip = sampling.get("skip_special_tokens", True)
             so_far = self.tokenizer.decode(sample.tokens[-begun:], skip_special_tokens=skip)
             sample.response = sample.response.removesuffix(so_far)
-        tokens, meta = reply["output_ids"], reply["meta_info"]
+        tokens, meta, text = reply["output_ids"], reply["meta_info"], reply["text"]
         if self._context.arrays and not sample.response_length:
             sample.tokens, sample.rollout_log_probs = array("q", sample.tokens), array("d")  # type: ignore[assignment]
-        sample.append_response_tokens(
-            tokens=tokens, log_probs=meta["log_probs"], meta_info=meta, text=reply["text"]
-        )
+        sample.append_response_tokens(tokens=tokens, log_probs=meta["log_probs"], meta_info=meta, text=text)
         sample.open_turn = begun + len(tokens) if sample.status is Status.ABORTED else 0
         if sample.status is Status.TRUNCATED and len(tokens) == limit < room:
             sample.status = Status.COMPLETED  # only this turn's own limit was reached
-        return reply["text"]
+        return text
 
     def observe(self, text: str) -> None:
         """Appends text that the model did not write. It carries no loss. Does nothing once `over`."""

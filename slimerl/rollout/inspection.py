@@ -36,17 +36,13 @@ def show_dump(path: Path, tokenizer_path: str | None = None, groups: int = 4) ->
 
     console = Console()
     console.print(_plain(f"{path}: {_overview(list(by_group.values()), key)}", "bold"))
-    if tokenizer is None and any(
-        sample.effective_response_length < sample.response_length for sample in samples
-    ):
+    if tokenizer is None and any(s.effective_response_length < s.response_length for s in samples):
         console.print(_plain("Give a tokenizer to see which tokens are masked.", "dim"))
     for position, group in enumerate(list(by_group.values())[:groups]):
         shown = transcribe(group, tokenizer, key, CHARACTERS)
         label = "" if shown["label"] is None else f", label {shown['label']}"
-        console.print()
-        console.print(
-            _plain(f"group {position if shown['index'] is None else shown['index']}{label}", "bold cyan")
-        )
+        index = position if shown["index"] is None else shown["index"]
+        console.print(_plain(f"\ngroup {index}{label}", "bold cyan"))
         if shown["prompt"]:
             console.print(_spans(shown["prompt"]))
         for each in shown["samples"]:

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
 from slimerl.data.dumps import load_dump, save_dump
 from slimerl.data.pending import RolloutSource
@@ -19,25 +19,21 @@ from slimerl.system.concurrency import in_thread, together
 from slimerl.tracking.run_logger import RunLogger
 from slimerl.tracking.summaries import Summary, eval_metrics
 from slimerl.types.batch import Metrics, Progress, RolloutBatch
-from slimerl.types.errors import SlimerlError
+from slimerl.types.errors import SlimerlError, log
 from slimerl.types.hooks import EvalResults
 from slimerl.types.sample import Group
 
-log = logging.getLogger("slimerl")
 
-
+@dataclass
 class RolloutManager:
-    def __init__(
-        self, context: Context, prompts: PromptSet | None, progress: Progress, logger: RunLogger
-    ) -> None:
-        self.context, self.prompts, self.progress, self.logger = context, prompts, progress, logger
-        self.config, self.plan, self.hooks, self.pending = (
-            context.config,
-            context.plan,
-            context.hooks,
-            context.pending,
-        )
-        self._dropped = 0
+    context: Context
+    prompts: PromptSet | None
+    progress: Progress
+    logger: RunLogger
+
+    def __post_init__(self) -> None:
+        self.config, self.plan, self.hooks = self.context.config, self.context.plan, self.context.hooks
+        self.pending, self._dropped = self.context.pending, 0
 
     async def generate(self, rollout_id: int) -> RolloutBatch:
         config, hooks, start = self.config, self.hooks, time.perf_counter()
@@ -57,37 +53,31 @@ class RolloutManager:
             save_dump(dumps, rollout_id, samples)
         # A plug-in's rewards may be anything until its own post-processing has read them.
         opaque = hooks.final_rewards and not key and any(isinstance(s.reward, dict) for s in samples)
-        if (
-            not (hooks.log_rollout and hooks.log_rollout(rollout_id, samples, metrics, seconds))
-            and not opaque
-        ):
+        logged = hooks.log_rollout and hooks.log_rollout(rollout_id, samples, metrics, seconds)
+        if not logged and not opaque:
             for group in rollout.groups:
                 summary.add(group)
             metrics |= self.logger.rollout(rollout_id, summary)
         builder.add(samples)
         metrics |= {"perf/rollout_time": seconds} | self._prompt_metrics()
         if generation := self.plan.generation:
-            devices = sum(len(engine.slots) or 1 for engine in generation.engines)
-            metrics["perf/tokens_per_gpu_per_sec"] = builder.response_tokens / seconds / devices
+            metrics["perf/tokens_per_gpu_per_sec"] = builder.response_tokens / seconds / generation.devices
             metrics["rollout/max_staleness"] = builder.staleness
         return builder.finish(metrics)
 
     async def sample(self, rollout_id: int, sink: Callable[[Group], None] | None = None) -> Rollout:
         """The scored groups. Those that the engines finish one by one go to `sink` instead, if given."""
         if self.plan.source == "replay":
-            path = str(self.config.debug.load_debug_rollout_data).replace("{rollout_id}", str(rollout_id))
-            samples, groups = await in_thread(load_dump, path), defaultdict(list)
+            samples, groups = await in_thread(load_dump, self.config.replayed(rollout_id)), defaultdict(list)
             for sample in samples:
                 groups[sample.group_index].append(sample)
             return Rollout(list(groups.values()), order=samples)
         if self.plan.source == "supervised":
             return Rollout(self.pending.draw(rollout_id, self.config.batch.rollout_batch_size or 0))
         async with self._in_time(f"rollout {rollout_id}") as context:
-            if self.hooks.rollout:
+            if custom := self.hooks.rollout:
                 version = context.dispatcher.pool.version if context.dispatcher else rollout_id
-                rollout = Rollout(
-                    *await self.hooks.rollout(rollout_id, RolloutSource(self.pending, rollout_id))
-                )
+                rollout = Rollout(*await custom(rollout_id, RolloutSource(self.pending, rollout_id)))
                 for sample in rollout.samples:
                     stamp(sample, version)
                 await together(map(context.teacher.score, rollout.samples) if context.teacher else ())
@@ -108,18 +98,13 @@ class RolloutManager:
 
     async def evaluate(self) -> None:
         config, trained, sets = self.config, self.progress.trained, self.context.eval_sets
-        custom = config.plugins.eval_function_path or (
-            self.hooks.evaluate and config.evaluation.eval_interval
-        )
+        custom = config.plugins.eval_function_path or (self.hooks.rollout and config.evaluation.eval_interval)
         if not (self.plan.generation and (sets or custom)):
             return
         results, metrics = await self.sample_evaluation(trained)
         if (pattern := config.debug.save_debug_rollout_data) and "{rollout_id}" in pattern:
-            save_dump(
-                pattern,
-                f"eval_{trained}",
-                [s for groups in results.values() for group in groups for s in group],
-            )
+            samples = [sample for groups in results.values() for group in groups for sample in group]
+            save_dump(pattern, f"eval_{trained}", samples)
         if self.hooks.log_evaluation and self.hooks.log_evaluation(trained, results, metrics):
             return
         keys = {spec.name: spec.reward_key for spec, _ in sets}
@@ -154,9 +139,7 @@ class RolloutManager:
         if not (prompts := self.prompts):
             return {}
         if prompts.dropped > 2 * self._dropped:
-            self._dropped = prompts.dropped
-            log.warning(
-                f"{self._dropped} prompts so far were dropped: longer than {prompts.max_prompt_len} tokens"
-            )
+            self._dropped, limit = prompts.dropped, prompts.max_prompt_len
+            log.warning(f"{self._dropped} prompts so far were dropped: longer than {limit} tokens")
         counts = {"untrained_thoughts": prompts.untrained_thoughts, "prompts_dropped": prompts.dropped}
         return {f"rollout/{name}": count for name, count in counts.items() if count}

@@ -3,16 +3,8 @@
 from slimerl.types.sample import Group, Sample
 
 # What a sample has before it is generated.
-DRAWN_WITH = (
-    "group_index",
-    "index",
-    "prompt",
-    "label",
-    "metadata",
-    "apply_chat_template_kwargs",
-    "generate_function_path",
-    "custom_rm_path",
-)
+DRAWN_WITH = ["group_index", "index", "prompt", "label", "metadata", "apply_chat_template_kwargs"]
+DRAWN_WITH += ["generate_function_path", "custom_rm_path"]
 
 
 def trajectories(group: Group) -> list[Group]:

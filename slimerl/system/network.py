@@ -21,9 +21,7 @@ def address_towards(host: str) -> str:
 
 def interface_variables(address: str) -> dict[str, str]:
     """Left alone, gloo picks an interface by the host's name, and NCCL the first that it likes."""
-    names = [
-        name for name, known in psutil.net_if_addrs().items() if any(a.address == address for a in known)
-    ]
+    names = [name for name, known in psutil.net_if_addrs().items() if address in (a.address for a in known)]
     # Without the equals sign, NCCL would take eth1 to mean eth10 as well.
     interface = {"GLOO_SOCKET_IFNAME": names[0], "NCCL_SOCKET_IFNAME": f"={names[0]}"} if names else {}
     return {"SGLANG_HOST_IP": address} | interface
@@ -42,10 +40,8 @@ def open_store(address: str, members: int, timeout: timedelta) -> Any:
     from torch.distributed import TCPStore
 
     listener = socket.create_server((address, 0))
-    port = listener.getsockname()[1]
-    return TCPStore(
-        address, port, members, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    port, fd = listener.getsockname()[1], listener.detach()
+    return TCPStore(address, port, members, True, timeout, wait_for_workers=False, master_listen_fd=fd)
 
 
 def stop_name_lookups() -> None:

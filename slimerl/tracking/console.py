@@ -70,9 +70,7 @@ def configure(log_file: Path | None) -> None:
 
 def step_line(rollout_id: int, total: int, metrics: dict[str, float]) -> str:
     """Counts from 1, so that the last line reads total/total."""
-    fields = [
-        form.format(metrics[name]) for name, form in STEP_FIELDS.items() if metrics.get(name) is not None
-    ]
+    fields = [form.format(x) for name, form in STEP_FIELDS.items() if (x := metrics.get(name)) is not None]
     return "  ".join([f"step {rollout_id + 1:>{len(str(total))}}/{total}", *fields])
 
 

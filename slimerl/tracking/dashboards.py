@@ -2,16 +2,14 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 from slimerl.config.options import TrackingOptions
+from slimerl.types.engine import Json
 from slimerl.types.errors import SlimerlError
 
 
 class Wandb:
-    def __init__(
-        self, options: TrackingOptions, run_dir: Path, run_id: str, settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, options: TrackingOptions, run_dir: Path, run_id: str, settings: Json) -> None:
         import wandb
 
         run_id = options.wandb_run_id or run_id

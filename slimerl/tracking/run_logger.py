@@ -1,6 +1,5 @@
 """Turns what a run does into metrics, events and console lines."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -11,8 +10,7 @@ from slimerl.tracking.stopwatch import Stopwatch
 from slimerl.tracking.summaries import Summary, rollout_metrics
 from slimerl.tracking.tracker import Tracker
 from slimerl.types.batch import Metrics
-
-log = logging.getLogger("slimerl")
+from slimerl.types.errors import log
 
 ZERO_REWARD_ROLLOUTS = 3
 

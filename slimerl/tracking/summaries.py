@@ -72,9 +72,7 @@ def rollout_metrics(summary: Summary, options: TrackingOptions) -> Metrics:
     if options.log_passrate:
         metrics |= _pass_rates("passrate/", summary.rewards)
     for name, column in MULTI_TURN.items() if options.log_multi_turn else ():
-        metrics |= {
-            f"multi_turn/{name}_{stat}": STATS[stat](columns[column]) for stat in ("mean", "max", "min")
-        }
+        metrics |= {f"multi_turn/{name}_{x}": STATS[x](columns[column]) for x in ("mean", "max", "min")}
     return metrics
 
 
@@ -99,9 +97,7 @@ def trajectory_rewards(group: Group, reward_key: str | None) -> list[float]:
 
 def _sample_metrics(prefix: str, reward_name: str, summary: Summary) -> Metrics:
     metrics = {reward_name: fmean(itertools.chain(*summary.rewards))} if any(summary.rewards) else {}
-    metrics |= {
-        f"{prefix}/response_len/{name}": stat(summary.columns["trained"]) for name, stat in STATS.items()
-    }
+    metrics |= {f"{prefix}/response_len/{name}": f(summary.columns["trained"]) for name, f in STATS.items()}
     return metrics | {f"{prefix}/invalid_rewards": sum(summary.columns["invalid"])}
 
 

@@ -13,6 +13,7 @@ from slimerl.tracking.dashboards import TensorBoard, Wandb
 from slimerl.tracking.summaries import Summary
 from slimerl.tracking.transcripts import transcribe
 from slimerl.types.credentials import masked, masked_options
+from slimerl.types.engine import Json
 from slimerl.types.errors import writing
 from slimerl.types.sample import Group
 
@@ -26,9 +27,7 @@ KEPT_CHARACTERS = 6000
 class Tracker:
     """`settings` are the resolved options. `run_id` is the same in every resume."""
 
-    def __init__(
-        self, options: TrackingOptions, run_dir: Path, run_id: str, settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, options: TrackingOptions, run_dir: Path, run_id: str, settings: Json) -> None:
         self.run_dir, settings = run_dir, masked_options(settings)
         self._replace(run_dir / "options.json", json.dumps(settings, indent=2, default=str) + "\n")
         self._dashboards: list[Wandb | TensorBoard] = []
@@ -53,16 +52,13 @@ class Tracker:
 
     def event(self, kind: str, message: str, rollout_id: int) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        self._append(
-            "events.jsonl", {"time": now, "kind": kind, "rollout_id": rollout_id, "message": masked(message)}
-        )
+        record = {"time": now, "kind": kind, "rollout_id": rollout_id, "message": masked(message)}
+        self._append("events.jsonl", record)
 
     def keep_samples(self, rollout_id: int, summary: Summary, tokenizer: Any) -> None:
         """Keeps its examples. Earlier rollouts thin out to a few, evenly spaced."""
         key = summary.reward_key
-        kept = [
-            transcribe(_extremes(each, key), tokenizer, key, KEPT_CHARACTERS) for each in summary.examples
-        ]
+        kept = [transcribe(_extremes(x, key), tokenizer, key, KEPT_CHARACTERS) for x in summary.examples]
         folder = self.run_dir / "samples"
         self._replace(folder / f"{rollout_id}.json", json.dumps({"rollout_id": rollout_id, "groups": kept}))
         stride = 2 ** (rollout_id // KEPT_ROLLOUTS).bit_length()
@@ -92,9 +88,8 @@ class Tracker:
 def foreign_files(run_dir: Path) -> list[Path]:
     """The files that a run would change or delete in this folder, unless an earlier run wrote them."""
     with contextlib.suppress(OSError, ValueError, TypeError):
-        if {"hf_checkpoint", "max_engine_restarts"} <= set(
-            json.loads((run_dir / "options.json").read_bytes())
-        ):
+        options = json.loads((run_dir / "options.json").read_bytes())
+        if {"hf_checkpoint", "max_engine_restarts"} <= set(options):
             return []
     files = [run_dir / name for name in ("options.json", "metrics.jsonl", "events.jsonl")]
     files += [path for path in run_dir.glob("samples/*.json") if path.stem.isdigit()]
@@ -111,9 +106,7 @@ def _extremes(group: Group, reward_key: str | None) -> Group:
     if len(group) <= KEPT_SAMPLES:
         return group
     ranked = sorted(range(len(group)), key=lambda position: group[position].score(reward_key) or 0.0)
-    return [
-        group[position] for position in sorted(ranked[: KEPT_SAMPLES // 2] + ranked[-KEPT_SAMPLES // 2 :])
-    ]
+    return [group[i] for i in sorted(ranked[: KEPT_SAMPLES // 2] + ranked[-KEPT_SAMPLES // 2 :])]
 
 
 def _drop_unfinished_line(path: Path) -> None:

@@ -3,8 +3,6 @@
 Advantages and loss weights are fixed here, where the whole rollout is known. The ranks only sum gradients.
 """
 
-import functools
-import logging
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -21,12 +19,10 @@ from slimerl.tracking.run_logger import RunLogger
 from slimerl.trainer.gap import check_gap, current_targets, gap_metric
 from slimerl.trainer.meter import POLICY_STEP, PassMeter
 from slimerl.types.batch import Metrics, Progress, RolloutBatch, Sequence, Shares
+from slimerl.types.errors import log
 from slimerl.types.hooks import Hooks
 from slimerl.types.sample import Sample
 from slimerl.types.trainer import PassResult, Ranks, Role, Step, TrainerRank
-
-log = logging.getLogger("slimerl")
-
 
 # The column that each model's forward pass fills.
 COLUMNS: dict[Role, str] = {
@@ -104,9 +100,7 @@ class _RolloutTraining:
         covered = {self.batch.engines[s.index] for s in computed if current_targets(self.batch, s).any()}
         if not (needed := [probe for probe in probes if probe.engine not in covered]):
             return 0
-        fields = {
-            name: why for name, why in needed_fields(self.config).items() if name != "teacher_log_probs"
-        }
+        fields = {x: why for x, why in needed_fields(self.config).items() if x != "teacher_log_probs"}
         batch = replace(to_batch(needed, self.model, fields), rollout_id=self.batch.rollout_id)
         step = Step(batch.rollout_id, 0, self.first_step, 1, probe=True)
         result = await self.ranks.run(TrainerRank.score, "policy", step, self._split(batch.sequences))
@@ -123,10 +117,8 @@ class _RolloutTraining:
         return assign_advantages(batch.sequences, rewards, self.options, final=bool(batch.final_rewards))
 
     def _divide(self) -> list[TrainStep]:
-        steps = self.plan.steps_per_rollout or max(
-            1, self.batch.size // (self.config.batch.global_batch_size or 1)
-        )
-        parts = []
+        size, parts = self.config.batch.global_batch_size or 1, []
+        steps = self.plan.steps_per_rollout or max(1, self.batch.size // size)
         for i, batch in enumerate(divide(self.batch.sequences, steps, self.options)):
             computed = [sequence for sequence in batch.sequences if len(sequence.targets)]
             if self.plan.skip_zero_advantages:
@@ -202,9 +194,8 @@ class _RolloutTraining:
         start = time.perf_counter()
         await self.ranks.all(TrainerRank.begin, role, part.step)
         result = await self.ranks.run(TrainerRank.accumulate, role, part.step, part.shares)
-        result = functools.reduce(
-            PassResult.add, await self.ranks.all(TrainerRank.step, role, part.step), result
-        )
+        for stats in await self.ranks.all(TrainerRank.step, role, part.step):
+            result.add(stats)
         self.meter.take(phase, time.perf_counter() - start, result, backward=True)
         return result
 

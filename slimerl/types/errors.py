@@ -1,9 +1,13 @@
-"""The failures that are explained to the user in one message, without a traceback."""
+"""How a run speaks to the user: its log, and the failures that get one message and no traceback."""
 
 import contextlib
-from collections.abc import Iterator
+import difflib
+import logging
+from collections.abc import Iterable, Iterator
 
 from slimerl.types.credentials import masked
+
+log = logging.getLogger("slimerl")
 
 
 class SlimerlError(Exception):
@@ -60,3 +64,12 @@ def writing(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise SlimerlError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about a word that may be misspelt."""
+    return "".join(f"; did you mean {prefix}{close}?" for close in difflib.get_close_matches(word, known, 1))
+
+
+def damaged(checkpoint: object, cause: object) -> UsageError:
+    return UsageError(f"the checkpoint {checkpoint} is damaged: {cause}")

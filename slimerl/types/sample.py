@@ -138,9 +138,7 @@ class Sample:
         if self.rollout_log_probs is not None:
             self.rollout_log_probs.extend([0.0] * len(tokens) if log_probs is None else log_probs)
         self.loss_mask += [int(trainable)] * len(tokens)
-        self.tokens = (
-            self.tokens + tokens if tokens else self.tokens[:]
-        )  # a group's samples may share their prompt's list
+        self.tokens = self.tokens + tokens if tokens else self.tokens[:]  # a group may share the old list
         self.response_length += len(tokens)
         self.response += text or ""
         if meta_info:

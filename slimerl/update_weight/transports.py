@@ -22,19 +22,19 @@ class Ipc:
         assert plan.trainer
         self.rank_of = {slot: rank for rank, slot in enumerate(plan.trainer.slots)}
 
-    def device_indices(self, engines: list[Engine]) -> dict[int, int]:
-        """For the ranks that share a bucket: the index by which their engine knows their device."""
-        return {
-            self.rank_of[slot]: sum(other.bundle == slot.bundle for other in engine.plan.slots[:i])
+    def device_indices(self, engines: list[Engine]) -> list[int | None]:
+        """For each rank that shares its bucket, the index by which its engine knows its device."""
+        indices = {
+            slot: sum(other.bundle == slot.bundle for other in engine.plan.slots[:i])
             for engine in engines
             if engine.plan.transport == "ipc"
             for i, slot in enumerate(engine.plan.slots)
         }
+        return list(map(indices.get, self.rank_of))
 
     async def offer(self, engine: Engine, bucket: int, handles: Handles) -> Delivery:
-        return partial(
-            engine.client.update_from_handles, [handles[self.rank_of[slot]] for slot in engine.plan.slots]
-        )
+        own = [handles[self.rank_of[slot]] for slot in engine.plan.slots]
+        return partial(engine.client.update_from_handles, own)
 
 
 class Broadcast:
@@ -54,9 +54,8 @@ class Broadcast:
         address, client = self.ranks.address(rank), engine.client
         port = await self.ranks.one(rank, TrainerRank.open_broadcast, name, address, engine.ranks)
         self.groups[engine] = name, client
-        await client.join_group(
-            name, address, port, engine.ranks, "nccl" if self.plan.device == "cuda" else "gloo"
-        )
+        backend = "nccl" if self.plan.device == "cuda" else "gloo"
+        await client.join_group(name, address, port, engine.ranks, backend)
 
     async def offer(self, engine: Engine, bucket: int, handles: Handles) -> Delivery:
         name, client = self.groups[engine]

@@ -1,6 +1,7 @@
 """Gives engines the trainer's weights, each by its own transport. Only the driver talks to engines."""
 
 import asyncio
+from dataclasses import dataclass
 from pathlib import Path
 
 from slimerl.engine.pool import Engine, EnginePool
@@ -16,20 +17,19 @@ from slimerl.update_weight.transports import Broadcast, Delivery, Ipc
 type Lives = dict[Engine, EngineClient]  # each engine's client when the update began
 
 
+@dataclass
 class WeightUpdater:
-    def __init__(
-        self,
-        pool: EnginePool,
-        ranks: Ranks,
-        buckets: list[list[TensorInfo]],
-        hooks: Hooks,
-        watch: Stopwatch,
-        run_dir: Path,
-    ) -> None:
-        self.pool, self.ranks, self.hooks, self.watch = pool, ranks, hooks, watch
-        self.options, self.count = pool.config.weights, len(buckets)
-        self.ipc, self.broadcast = Ipc(pool.plan), Broadcast(pool.plan, ranks, pool, buckets)
-        self.folder = Path(self.options.update_weight_disk_dir or run_dir / "weights").resolve()
+    pool: EnginePool
+    ranks: Ranks
+    buckets: list[list[TensorInfo]]
+    hooks: Hooks
+    watch: Stopwatch
+    run_dir: Path
+
+    def __post_init__(self) -> None:
+        self.options, plan = self.pool.config.weights, self.pool.plan
+        self.ipc, self.broadcast = Ipc(plan), Broadcast(plan, self.ranks, self.pool, self.buckets)
+        self.folder = Path(self.options.update_weight_disk_dir or self.run_dir / "weights").resolve()
 
     async def update(self, version: int) -> None:
         with self.watch("update_weights"):
@@ -69,7 +69,9 @@ class WeightUpdater:
     async def _in_buckets(self, lives: Lives) -> None:
         remote = [engine for engine in lives if engine.plan.transport == "broadcast"]
         await self.pool.call_each(remote, self.broadcast.connect)
-        indices, ranks = self.ipc.device_indices(list(lives)), self.ipc.rank_of.values()
+        indices = self.ipc.device_indices(list(lives))
+
+        transports = {engine: self.broadcast if engine in remote else self.ipc for engine in lives}
 
         async def deliver(offers: dict[Engine, Delivery]) -> None:
             await self.pool.call_each(filter(offers.get, _survivors(lives)), lambda engine: offers[engine]())
@@ -78,17 +80,10 @@ class WeightUpdater:
 
         sending = asyncio.ensure_future(deliver({}))
         try:
-            for bucket in range(self.count):  # each is gathered while the one before it is sent
-                handles = await self.ranks.each(
-                    TrainerRank.stage, [(bucket, indices.get(rank)) for rank in ranks]
-                )
+            for bucket in range(len(self.buckets)):  # each is gathered while the one before it is sent
+                handles = await self.ranks.each(TrainerRank.stage, [(bucket, x) for x in indices])
                 await sending
-                offers = {
-                    engine: await (self.broadcast if engine in remote else self.ipc).offer(
-                        engine, bucket, handles
-                    )
-                    for engine in _survivors(lives)
-                }
+                offers = {e: await transports[e].offer(e, bucket, handles) for e in _survivors(lives)}
                 sending = asyncio.ensure_future(deliver(offers))
             await sending
         finally:

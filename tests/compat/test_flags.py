@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts import generate_docs
 from slimerl.compat.flags import SLIME_FLAGS, TOPICS, parse, translate
 from slimerl.compat.rules import Ours
 from slimerl.config.flags import OPTIONS
@@ -118,7 +119,7 @@ def test_a_flag_has_one_meaning():
 
 
 def test_advice_names_flags_that_exist():
-    advice = " ".join(rule.describe()[1] for rule in SLIME_FLAGS.values())
+    advice = " ".join(generate_docs.describe(rule)[1] for rule in SLIME_FLAGS.values())
     assert set(re.findall(r"--([\w-]+)", advice)) - OURS == {"sglang-X"}
 
 

@@ -4,8 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from scripts.generate_docs import reference_page
 from slimerl.config.options import declared_options, flag
-from slimerl.config.reference import help_text, reference_page
+from slimerl.config.reference import help_text
 
 ROOT = Path(__file__).parents[2]
 

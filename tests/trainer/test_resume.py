@@ -79,7 +79,7 @@ def test_a_background_save_holds_the_weights_of_its_moment(tiny_model, tmp_path)
 def test_files_of_every_format_version_still_load(tmp_path, version):
     """Each checkpoint is one GRPO step on the dump, saved at TP 2. Never write these files anew."""
     checkpoint = read_checkpoint(latest_folder(FIXTURES.with_name(f"version_{version}") / "checkpoint"))
-    assert (checkpoint.rollout_id, checkpoint.steps, checkpoint.version) == (0, 1, version)
+    assert (checkpoint.rollout_id, checkpoint.steps, checkpoint.format_version) == (0, 1, version)
     assert "random" in checkpoint.data_state()
     samples = load_dump(FIXTURES / "rollout_0.pt")
     ranks.train(FIXTURES / "model", "", [samples], tmp_path, resume=checkpoint.folder, first=1)

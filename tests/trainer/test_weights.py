@@ -156,7 +156,7 @@ def _plan_a_save(missing):
 
     default_planner._check_box_overlap = None  # the comparison of pairs
     boxes = [
-        checkpoint.Box("experts", (48, 128, 2), (layer, expert, 0), torch.empty(1, 1, 2))
+        checkpoint.StoredSlice("experts", (48, 128, 2), (layer, expert, 0), torch.empty(1, 1, 2))
         for layer in range(48)
         for expert in range(missing, 128)
     ]

@@ -74,9 +74,8 @@ class TreeAttention(SelfAttention):
     def forward(self, hidden_states: Tensor, *args: Any, packed_seq_params: TreeParams, **kwargs: Any) -> Any:
         tree = packed_seq_params
         mixed, _ = self.linear_qkv(hidden_states)
-        mixed = mixed.view(
-            len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head
-        )
+        groups, head_dim = self.num_query_groups_per_partition, self.hidden_size_per_attention_head
+        mixed = mixed.view(len(mixed), groups, -1, head_dim)
         norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else None
         query, key, value = _split_heads(mixed, *tree.rope, norms=norms, eps=self.config.layernorm_epsilon)
         context = tree.attend[self.window](query, tree.split.gather(key), tree.split.gather(value))
@@ -129,15 +128,8 @@ def _flex(tree: Tree, split: ContextSplit, window: int | None, device: torch.dev
         torch._dynamo.maybe_mark_dynamic(column, 0)
     card: Any = torch.cuda.get_device_properties(device)
     options = flex_options(card.shared_memory_per_block_optin)
-    return functools.partial(
-        _flex_kernel,
-        tables=tables,
-        ends=ends,
-        positions=positions,
-        split=split,
-        window=window,
-        options=options,
-    )
+    fixed: Any = {"split": split, "window": window, "options": options}
+    return functools.partial(_flex_kernel, tables=tables, ends=ends, positions=positions, **fixed)
 
 
 def flex_options(shared_memory: int) -> dict[str, Any]:

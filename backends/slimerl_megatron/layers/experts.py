@@ -9,7 +9,7 @@ from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from torch import Tensor
 from torch.nn.functional import silu
 
-from slimerl_megatron.device import fused, grouped_product
+from slimerl_megatron.device import fused, grouped_product, parameter
 
 
 class GroupedExperts(torch.nn.Module):
@@ -32,9 +32,7 @@ def _weighted_swiglu(x: Tensor, probs: Tensor) -> Tensor:
 
 def _stacked(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> Any:
     holder: Any = torch.nn.Module()
-    holder.weight = torch.nn.Parameter(
-        torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device())
-    )
+    holder.weight = parameter(shape, config.params_dtype)
     set_tensor_model_parallel_attributes(holder.weight, True, split_axis, 1)
     holder.weight.allreduce = False  # Megatron's mark for "reduce over the expert groups"
     return holder
@@ -47,10 +45,8 @@ def replay_routes(layer: Any) -> None:
 
     def before(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         replay.target_topk_idx = kwargs["packed_seq_params"].routes.get(index)
-        recording = replay.target_topk_idx is None
-        replay.set_router_replay_action(
-            RouterReplayAction.RECORD if recording else RouterReplayAction.REPLAY_FORWARD
-        )
+        action = "RECORD" if replay.target_topk_idx is None else "REPLAY_FORWARD"
+        replay.set_router_replay_action(RouterReplayAction[action])
 
     def after(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         kwargs["packed_seq_params"].routes.setdefault(index, replay.get_recorded_indices())

@@ -14,7 +14,7 @@ from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from slimerl_megatron.device import add_product, fused
+from slimerl_megatron.device import add_product, fused, parameter
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -53,10 +53,8 @@ def _swiglu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def norm_weight(size: int, config: TransformerConfig) -> torch.nn.Parameter:
-    weight = torch.nn.Parameter(
-        torch.ones(size, dtype=config.params_dtype, device=torch.cuda.current_device())
-    )
-    weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    weight = parameter((size,), config.params_dtype)
+    weight.sequence_parallel = config.sequence_parallel
     return weight
 
 
@@ -78,11 +76,9 @@ class NormColumnLinear(ColumnParallelLinear):
         return _NormLinear.apply(x.flatten(0, 1), self.weight, self)[:, None], None
 
     def all_tokens(self, x: Tensor) -> Tensor:
-        return (
-            mappings.gather_from_sequence_parallel_region(x, group=self.tp_group)
-            if self.sequence_parallel
-            else x
-        )
+        if self.sequence_parallel:
+            return mappings.gather_from_sequence_parallel_region(x, group=self.tp_group)
+        return x
 
 
 class _NormLinear(torch.autograd.Function):
@@ -96,12 +92,8 @@ class _NormLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         (x,), layer = ctx.saved_tensors, ctx.layer
-        grad_x, grad_scale, normed = _norm_backward(
-            _sum_over_ranks(grad @ layer.weight, layer),
-            x,
-            weight=layer.layer_norm_weight,
-            eps=layer.config.layernorm_epsilon,
-        )
+        grad_normed, eps = _sum_over_ranks(grad @ layer.weight, layer), layer.config.layernorm_epsilon
+        grad_x, grad_scale, normed = _norm_backward(grad_normed, x, weight=layer.layer_norm_weight, eps=eps)
         layer.layer_norm_weight.main_grad += grad_scale
         add_product(layer.weight.main_grad, grad.T, layer.all_tokens(normed))
         if layer.bias is not None:
@@ -138,8 +130,6 @@ class SwigluMLP(MLP):
 def _sum_over_ranks(x: Tensor, layer: Any) -> Tensor:
     if layer.sequence_parallel:
         return mappings.reduce_scatter_to_sequence_parallel_region(x, group=layer.tp_group)
-    return (
-        mappings.reduce_from_tensor_model_parallel_region(x, group=layer.tp_group)
-        if layer.tp_group.size() > 1
-        else x
-    )
+    if layer.tp_group.size() > 1:
+        return mappings.reduce_from_tensor_model_parallel_region(x, group=layer.tp_group)
+    return x

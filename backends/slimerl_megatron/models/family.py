@@ -73,10 +73,8 @@ def read_rope(config: ConfigJson) -> tuple[float, dict[str, Any]]:
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     require(rope, partial_rotary_factor=1.0)
     rope.pop("partial_rotary_factor", None)
-    if kind not in ROPE_PARAMETERS:
-        raise UsageError(
-            f"config.json: {field} of type {kind!r} is not supported, only {list(ROPE_PARAMETERS)}"
-        )
+    if kind not in (known := list(ROPE_PARAMETERS)):
+        raise UsageError(f"config.json: {field} of type {kind!r} is not supported, only {known}")
     required, optional = ROPE_PARAMETERS[kind]
     if missing := set(required) - set(rope):
         raise UsageError(f"config.json: {field} of type {kind!r} lacks {sorted(missing)}")

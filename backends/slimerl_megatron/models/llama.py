@@ -31,12 +31,11 @@ def describe(config: ConfigJson, **layer: Any) -> Architecture:
     )
 
 
+QKV = tuple(f"self_attn.{x}_proj" for x in "qkv")
 TRUNK = (
     Weight("embedding.word_embeddings.weight", Sharding.VOCAB, ("model.embed_tokens.weight",)),
     in_layer("self_attention.linear_qkv.layer_norm_weight", Sharding.WHOLE, "input_layernorm.weight"),
-    in_layer(
-        "self_attention.linear_qkv.weight", Sharding.QKV, *(f"self_attn.{x}_proj.weight" for x in "qkv")
-    ),
+    in_layer("self_attention.linear_qkv.weight", Sharding.QKV, *(f"{name}.weight" for name in QKV)),
     in_layer("self_attention.linear_proj.weight", Sharding.COLUMNS, "self_attn.o_proj.weight"),
     Weight("decoder.final_layernorm.weight", Sharding.WHOLE, ("model.norm.weight",)),
     Weight("output_layer.weight", Sharding.VOCAB, ("lm_head.weight",)),

@@ -11,6 +11,6 @@ def describe(config: ConfigJson) -> Architecture:
     return replace(llama.describe(config | {"attention_bias": None}), qkv_bias=True)
 
 
-BIAS = in_layer("self_attention.linear_qkv.bias", Sharding.QKV, *(f"self_attn.{x}_proj.bias" for x in "qkv"))
+BIAS = in_layer("self_attention.linear_qkv.bias", Sharding.QKV, *(f"{name}.bias" for name in llama.QKV))
 
 FAMILY = Family("Qwen2ForCausalLM", describe, (*llama.TRUNK, *llama.MLP, BIAS))

@@ -19,14 +19,12 @@ def describe(config: ConfigJson) -> Architecture:
     )
 
 
-EXPERT = "mlp.experts.{expert}."
+GATE, UP, DOWN = (f"mlp.experts.{{expert}}.{name}_proj.weight" for name in ("gate", "up", "down"))
 EXPERTS = (
     in_layer("pre_mlp_layernorm.weight", Sharding.WHOLE, "post_attention_layernorm.weight"),
     in_layer("mlp.router.weight", Sharding.WHOLE, "mlp.gate.weight"),
-    in_layer(
-        "mlp.experts.linear_fc1.weight", Sharding.ROWS, EXPERT + "gate_proj.weight", EXPERT + "up_proj.weight"
-    ),
-    in_layer("mlp.experts.linear_fc2.weight", Sharding.COLUMNS, EXPERT + "down_proj.weight"),
+    in_layer("mlp.experts.linear_fc1.weight", Sharding.ROWS, GATE, UP),
+    in_layer("mlp.experts.linear_fc2.weight", Sharding.COLUMNS, DOWN),
 )
 
 FAMILY = Family("Qwen3MoeForCausalLM", describe, llama.TRUNK + llama.MLP + qwen3.QK_NORMS + EXPERTS)

@@ -32,9 +32,7 @@ class Shareable:
         metadata, start = [], 0
         for name, tensor in tensors.items():
             place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
-            metadata.append(
-                SimpleNamespace(name=name, shape=tuple(tensor.shape), dtype=tensor.dtype, **place)
-            )
+            metadata += [SimpleNamespace(name=name, shape=tuple(tensor.shape), dtype=tensor.dtype, **place)]
             start += tensor.nbytes
         if self.bytes.is_cuda:
             rebuild, arguments = self._exported
@@ -52,13 +50,10 @@ class Shareable:
         """
         rebuild, values = reduce_tensor(self.bytes)
         arguments = dict(zip(inspect.signature(rebuild).parameters, values, strict=True))
-        torch.UntypedStorage._release_ipc_counter_cuda(
-            arguments["ref_counter_handle"], arguments["ref_counter_offset"]
-        )
-        return rebuild, arguments | {
-            "ref_counter_handle": b"/slimerl-no-counter",
-            "event_sync_required": False,
-        }
+        counter = arguments["ref_counter_handle"], arguments["ref_counter_offset"]
+        torch.UntypedStorage._release_ipc_counter_cuda(*counter)
+        arguments |= {"ref_counter_handle": b"/slimerl-no-counter", "event_sync_required": False}
+        return rebuild, arguments
 
 
 class _Call:

@@ -76,6 +76,13 @@ class Config(Options):
             if getattr(getattr(self, section), name) != field.default
         }
 
+    def server_settings(self) -> dict[str, Any]:
+        """The --sglang-X flags under SGLang's own names for them."""
+        return {name.replace("-", "_"): " ".join(words) or True for name, words in self.server_flags.items()}
+
+    def replayed(self, rollout_id: int) -> str:
+        return str(self.debug.load_debug_rollout_data).replace("{rollout_id}", str(rollout_id))
+
     def given(self, name: str) -> bool:
         return any(name in getattr(self, section).model_fields_set for section in SECTIONS)
 

@@ -116,6 +116,10 @@ class OptimizerOptions(Options):
     overlap_cpu_optimizer_d2h_h2d: bool = False
     """Overlap that step with its copies."""
 
+    @property
+    def lr_is_constant(self) -> bool:
+        return self.lr_decay_style == "constant" and not self.lr_warmup_fraction
+
 
 class AlgorithmOptions(Options):
     """Algorithm"""

@@ -1,13 +1,11 @@
-from pathlib import Path
 from typing import Any
 
-from slimerl.compat.plugins import hook
+from slimerl.compat.hooks import buffer_filter
 from slimerl.config.hub import local_folder, read_architecture
 from slimerl.config.options import DataOptions
 from slimerl.data.prompts import PromptSet
 from slimerl.data.source import PromptSource, take_oldest
 from slimerl.data.tokenizer import load_tokenizer
-from slimerl.plan.checks import longest_context
 from slimerl.types.sample import Group
 
 
@@ -25,12 +23,10 @@ class RolloutDataSourceWithBuffer(PromptSource):
         if options.prompt_data and not options.disable_rollout_global_dataset:
             folder = local_folder(args.hf_checkpoint, weights=False)
             for_plugin = bool(args.custom_generate_function_path or args.rollout_function_path)
-            prompts = PromptSet(
-                options, load_tokenizer(str(folder)), _longest_prompt(args, folder), for_plugin=for_plugin
-            )
-        pick = hook(args.buffer_filter_path)
-        picker = (lambda buffer, count: pick(args, None, buffer, count)) if pick else None
-        super().__init__(prompts, options, args.n_samples_per_prompt, picker)
+            room = (args.rollout_max_context_len or read_architecture(folder).longest_context) - 1
+            limit = min(args.rollout_max_prompt_len or room, room)
+            prompts = PromptSet(options, load_tokenizer(str(folder)), limit, for_plugin=for_plugin)
+        super().__init__(prompts, options, args.n_samples_per_prompt, buffer_filter(args))
 
     def save(self, rollout_id: int) -> None: ...
 
@@ -40,8 +36,3 @@ class RolloutDataSourceWithBuffer(PromptSource):
 def pop_first(args: Any, rollout_id: int | None, buffer: list[Group], num_samples: int) -> list[Group]:
     """The default --buffer-filter-path."""
     return take_oldest(buffer, num_samples)
-
-
-def _longest_prompt(args: Any, folder: Path) -> int:
-    room = (args.rollout_max_context_len or longest_context(read_architecture(folder))) - 1
-    return min(args.rollout_max_prompt_len or room, room)

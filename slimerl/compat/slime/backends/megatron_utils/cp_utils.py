@@ -3,13 +3,9 @@
 from typing import Any
 
 
-def all_gather_with_cp[T](
-    tensor: T, total_length: int, response_length: int, *layout: Any, **named: Any
-) -> T:
+def all_gather_with_cp[T](tensor: T, *lengths_and_layout: Any, **named: Any) -> T:
     return tensor
 
 
-def slice_log_prob_with_cp[T](
-    log_prob: T, total_length: int, response_length: int, *layout: Any, **named: Any
-) -> T:
+def slice_log_prob_with_cp[T](log_prob: T, *lengths_and_layout: Any, **named: Any) -> T:
     return log_prob

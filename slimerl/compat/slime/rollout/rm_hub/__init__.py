@@ -31,9 +31,8 @@ async def async_rm(args: Any, sample: Sample, **keywords: Any) -> Any:
         return await on_loop(context.loop, context.scorer.reward(named, builtin_only=True))
     if str(kind := named.metadata["rm_type"]).removeprefix("boxed_") in GRADERS:
         return grade(kind, sample.response, sample.label, sample.metadata)
-    scorer = Scorer(
-        RewardOptions(rm_url=args.rm_url, reward_timeout=args.reward_timeout), args, load_function
-    )
+    options = RewardOptions(rm_url=args.rm_url, reward_timeout=args.reward_timeout)
+    scorer = Scorer(options, args, load_function)
     try:
         return await scorer.reward(named)
     finally:
