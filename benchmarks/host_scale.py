@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from aiohttp import web
 
@@ -24,6 +25,7 @@ from tests.scripted_engine import ScriptedEngine
 from tests.stack import running, write_inputs
 
 SIZES, GROUP, TOKENS, VOCAB = (816, 8_192), 8, 8_000, 150_000
+REPEATS = 3  # the median counts
 MOST_BYTES, MOST_SECONDS = 20, 0.4  # held for a token; of CPU for a million
 
 
@@ -115,7 +117,8 @@ def main() -> int:
         print(json.dumps(in_this_process(options.samples, more)))
     else:
         commands = (command(f"--samples={size}", *more) for size in SIZES)
-        runs = [json.loads(subprocess.check_output(each)) for each in commands]
+        trials = [[json.loads(subprocess.check_output(each)) for _ in range(REPEATS)] for each in commands]
+        runs = [{name: median(trial[name] for trial in size) for name in size[0]} for size in trials]
         print(f"{'samples':<22}{SIZES[0]:>9}{SIZES[1]:>9}")
         for name in runs[0]:
             print(f"{name:<22}{runs[0][name]:9.2f}{runs[1][name]:9.2f}")

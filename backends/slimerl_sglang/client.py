@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,6 +20,9 @@ from slimerl.types.trainer import TensorInfo
 
 BUCKET: Json = {"load_format": "flattened_bucket", "flush_cache": False}
 SAMPLED_META = ("finish_reason", "weight_version", "prompt_tokens", "cached_tokens", "routed_experts")
+LOG_PROBS = re.compile(rb'"output_token_logprobs":\s*\[')
+# Their entries are [log-prob, id, null], with null for NaN too. This leaves one row of numbers, null as 1e99.
+FLAT = bytes.maketrans(b"[]nul", b"  1e9")
 TRY_SECONDS = 5  # for a call whose failure changes nothing
 
 
@@ -140,18 +144,15 @@ class SGLangClient:
 
 def _read_sampled(parser: simdjson.Parser, content: bytes) -> Json:
     """Ids and log-probs go straight into arrays: an object for each would be most of the driver's work."""
-    # Each entry is [log-prob, id, null], and only numbers can be read in bulk. The text comes before them.
-    head, key, tail = content.partition(b'"output_token_logprobs"')
-    reply: Any = parser.parse(b"".join([head, key, tail.replace(b"null]", b"0   ]")]))
+    if found := LOG_PROBS.search(content):
+        end = content.find(b'"', start := found.end())  # of the next key
+        end = content.rfind(b"]", start, end if end > 0 else None)
+        content = b"".join([content[:start], content[start:end].translate(FLAT), content[end:]])
+    reply: Any = parser.parse(content)
     meta = {name: reply["meta_info"][name] for name in SAMPLED_META if name in reply["meta_info"]}
-    meta["finish_reason"], entries = (
-        meta["finish_reason"].as_dict(),
-        reply["meta_info"].get("output_token_logprobs"),
-    )
-    try:
-        log_probs = np.frombuffer(entries.as_buffer(of_type="d"))[::3] if entries else np.empty(0)
-    except TypeError:  # a log-prob that is not finite is sent as null
-        log_probs = np.array([entry[0] for entry in entries], float)
+    meta["finish_reason"] = meta["finish_reason"].as_dict()
+    entries = reply["meta_info"].get("output_token_logprobs")
+    log_probs = np.frombuffer(entries.as_buffer(of_type="d") if entries else b"")[::3]
     ids = array("q", bytes(ids.as_buffer(of_type="i")) if (ids := reply.get("output_ids")) else b"")
-    meta["log_probs"] = array("d", log_probs.tobytes())
+    meta["log_probs"] = array("d", np.where(log_probs > 1e98, np.nan, log_probs).tobytes())
     return {"text": reply.get("text", ""), "output_ids": ids, "meta_info": meta}

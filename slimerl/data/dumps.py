@@ -14,8 +14,6 @@ from slimerl.system.files import save_tensors
 from slimerl.types.errors import UsageError, writing
 from slimerl.types.sample import Sample, Status
 
-__all__ = ["load_dump", "pack_sample", "plain", "save_dump", "unpack_sample"]
-
 FORMAT_VERSION = 1
 PER_RESPONSE_TOKEN = ("loss_mask", "rollout_log_probs", "teacher_log_probs")
 ROUTES = "rollout_routed_experts"  # too large for a list, so stored as a tensor

@@ -1,6 +1,7 @@
 """Starts the trainer and the engines of a Plan, and wires the parts of a Run. Knows nothing of Ray."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -83,6 +84,8 @@ async def start_roles(
         checkpoints = Checkpointer(config, ranks, pending, progress, logger.watch, start.run_id, spared)
         stack.push_async_callback(checkpoints.close)
     trainer = Trainer(config, plan, hooks, ranks, progress, logger) if ranks else None
+    gc.freeze()  # or each full collection would walk all that the libraries' imports made
+    stack.callback(gc.unfreeze)
     return Run(progress, rollouts, colocation, trainer, checkpoints, colocation.weights, logger, host_memory)
 
 

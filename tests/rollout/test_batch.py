@@ -83,3 +83,19 @@ async def test_a_loop_trains_updates_and_evaluates(stack, folder, loop):
     }
     assert steps == {"rollout": [0, 1, 2], "train": [0, 1, 2], "eval": [0, 2, 3]}
     assert (run.engine.version, run.manager.pending.state(2)["pending"]) == ("3", [])
+
+
+@in_a_loop
+async def test_samples_that_no_plug_in_reads_give_the_same_arrays_across_a_weight_update(stack, tmp_path):
+    found = []
+    for flags in ("", f"--save-debug-rollout-data {tmp_path}/{{rollout_id}}.pt"):
+        async with stack(f"--rollout-stop STOP {flags}") as run:
+            run.engine.next_token = says("abSTOPcd")
+            run.engine.hold = lambda job: len(job.tokens) == 4 and run.engine.version == "0"
+            batch = asyncio.ensure_future(run.manager.generate(1))
+            await until(lambda: len(run.engine.held) == 4)
+            await run.update_weights(1)
+            batch = await batch
+        assert [versions.tolist() for versions in batch.versions] == [[0, 0, 0, 0, 1, 1]] * 4
+        found.append([(s.tokens.tolist(), s.columns["rollout_log_probs"].tolist()) for s in batch.sequences])
+    assert found[0] == found[1]
