@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import pkgutil
 import re
 from pathlib import Path
 
@@ -41,3 +42,22 @@ def test_the_manual_links_to_files_that_exist():
     ]
     assert len(links) > 20
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_only_launch_and_the_command_line_import_compat():
+    users = {module for module, path in FILES.items() if any(".compat" in name for name in imports(path))}
+    assert {module.split(".")[1] for module in users} == {"api", "compat", "launch"}
+
+
+def test_one_module_spells_the_engines_routes():
+    route = re.compile(r"""["']/(generate|\w*(_info|_request|_cache|weight|memory_occ|health_)\w*)["']""")
+    spelling = {module for module, path in FILES.items() if route.search(path.read_text())}
+    assert spelling == {"slimerl_sglang.client", "slimerl.engine.router"}  # the second serves /generate
+
+
+def test_the_dotted_paths_in_the_manual_exist():
+    text = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    files = {"slimerl.json", "slimerl.owner", "slimerl.lock"}
+    paths = set(re.findall(r"(?<![\w/.])slimerl(?:\.\w+)+", text)) - files
+    assert "slimerl.rollout.filters.check_reward_nonzero_std" in paths
+    assert all(map(pkgutil.resolve_name, paths))
