@@ -1,4 +1,4 @@
-"""Training from Python."""
+"""Starts a training run from Python."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -45,7 +45,9 @@ def test_the_manual_links_to_files_that_exist():
 
 
 def test_only_launch_and_the_command_line_import_compat():
-    users = {module for module, path in FILES.items() if any(".compat" in name for name in imports(path))}
+    users = {
+        module for module, path in FILES.items() if any("slimerl.compat" in name for name in imports(path))
+    }
     assert {module.split(".")[1] for module in users} == {"api", "compat", "launch"}
 
 

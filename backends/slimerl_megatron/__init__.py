@@ -1,4 +1,4 @@
-"""The trainer, on Megatron-Core."""
+"""Trains with Megatron-Core. `trainer.py` is one rank, and answers slimerl's TrainerRank protocol."""
 
 import os
 import sys

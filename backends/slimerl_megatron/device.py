@@ -1,4 +1,4 @@
-"""Where the trainer differs between a GPU and a CPU."""
+"""Holds all in which the trainer differs between a GPU and a CPU."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A model that learns: Megatron's DDP wrapper, distributed optimizer and learning-rate schedule."""
+"""Gives a model Megatron's DDP wrapper, distributed optimizer and learning-rate schedule."""
 
 import math
 from collections.abc import Iterator

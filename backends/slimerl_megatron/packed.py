@@ -1,4 +1,4 @@
-"""One micro-batch as tensors on this rank."""
+"""Packs one micro-batch into a prefix tree, and puts this rank's part of it on the device."""
 
 from dataclasses import fields
 

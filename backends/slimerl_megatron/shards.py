@@ -1,4 +1,4 @@
-"""Where each of this rank's parameters lies in the whole model, by the family's table."""
+"""Locates each of this rank's parameters in the whole model, by the family's table of weights."""
 
 import re
 from collections.abc import Iterator

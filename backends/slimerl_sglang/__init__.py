@@ -1,1 +1,1 @@
-"""The engine: SGLang servers."""
+"""Generates with SGLang. `server.py` starts a server, and `client.py` speaks to one."""

@@ -1,1 +1,1 @@
-"""Advantages and losses, as pure functions."""
+"""Computes advantages and losses, as pure functions on arrays."""

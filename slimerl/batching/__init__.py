@@ -1,1 +1,1 @@
-"""Prefix trees, micro-batches and balance over ranks, as pure functions."""
+"""Divides a rollout into steps, ranks, micro-batches and prefix trees, as pure functions."""

@@ -1,1 +1,1 @@
-"""Ray: the private cluster, placement, the actor group and preflight checks."""
+"""Runs a job's processes on Ray: starts or joins a cluster, places them, checks them and calls them."""

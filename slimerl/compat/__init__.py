@@ -1,1 +1,1 @@
-"""All that exists only for slime's scripts and plug-ins."""
+"""Turns slime's flags, plug-ins and `slime.*` imports into ours, before a run starts."""

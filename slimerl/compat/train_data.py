@@ -1,4 +1,4 @@
-"""slime's "train dict", for the two hooks that make or edit one."""
+"""Converts between our batch and slime's "train dict", for the two hooks that make or edit one."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Files, folders and slices of them, as one numbered run of rows."""
+"""Numbers the rows of several files, folders and slices of them as one sequence."""
 
 import bisect
 import itertools

@@ -1,4 +1,4 @@
-"""The one way from a request to an engine.
+"""Carries every request to an engine, those of plug-ins too.
 
 It keeps a group on one engine, runs a request again when its engine dies, and carries a request across a
 weight update: abort, update, and go on from the tokens so far.

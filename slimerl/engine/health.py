@@ -1,4 +1,4 @@
-"""An engine's health, as a state machine with no I/O."""
+"""Tracks whether an engine is down, waiting for weights or serving, and how often it has died."""
 
 import enum
 from dataclasses import dataclass, field

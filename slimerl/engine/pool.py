@@ -1,4 +1,4 @@
-"""The engines of a job: starts them, watches them, and replaces those that die."""
+"""Starts a job's engines, watches their health, and replaces those that die."""
 
 import asyncio
 import contextlib

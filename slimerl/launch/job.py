@@ -1,4 +1,4 @@
-"""From a Config to a finished run: plan, check, connect, and restart after a death."""
+"""Runs a job from its Config: checks the inputs, connects to Ray, and restarts after a death."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""All that can be decided from the flags and config.json alone, which is what a dry run does."""
+"""Makes the Plan from the flags and config.json alone, before any weight or prompt is read."""
 
 import os
 import subprocess

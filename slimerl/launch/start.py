@@ -1,4 +1,4 @@
-"""Where a run starts: a checkpoint to resume, or the weights of a fresh one."""
+"""Finds where a run starts: a checkpoint to resume, or the weights of a fresh run."""
 
 import os
 import secrets

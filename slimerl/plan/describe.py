@@ -1,4 +1,4 @@
-"""A Plan in words, and what it needs against what there is."""
+"""Puts a Plan into words, and compares what it needs with what the cluster has."""
 
 from slimerl.plan.hardware import GIB, Hardware
 from slimerl.plan.plan import Plan, Slot

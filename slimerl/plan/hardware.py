@@ -1,4 +1,4 @@
-"""The machines that a Plan is made for."""
+"""Describes the machines that a Plan is made for, and measures this one."""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Built-in rewards, and the process pool that runs them."""
+"""Scores samples with a built-in reward, the user's own or a server."""
 
 from slimerl.rewards.maths import math_reward
 

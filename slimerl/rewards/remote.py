@@ -1,4 +1,4 @@
-"""The client of a reward server."""
+"""Asks a reward server for a sample's reward, and retries while it fails."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Dynamic sampling filters."""
+"""Holds the built-in filter for dynamic sampling, which users name by its dotted path."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""What becomes of a group that is cut off in one rollout and goes on in a later one."""
+"""Keeps or restarts a group that is cut off in one rollout and goes on in a later one."""
 
 from slimerl.types.sample import Group, Sample
 

@@ -1,4 +1,4 @@
-"""Addresses, interfaces and ports."""
+"""Finds addresses, interfaces and free ports, and opens torch's rendezvous store."""
 
 import ctypes
 import importlib

@@ -1,1 +1,1 @@
-"""Metrics, the console, trackers and the report."""
+"""Records a run: its metrics, its console, wandb, TensorBoard and the report."""

@@ -1,4 +1,4 @@
-"""One HTML page about a run, with no script and nothing to fetch."""
+"""Writes one HTML page about a run, with no script and nothing to fetch."""
 
 import itertools
 import json

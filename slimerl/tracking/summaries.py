@@ -1,4 +1,4 @@
-"""Metrics of a batch of scored groups, under slime's names. A mean of nothing is left out."""
+"""Computes the metrics of scored groups, under slime's names. A mean of nothing is left out."""
 
 import heapq
 import itertools

@@ -27,7 +27,7 @@ class ClusterOptions(Options):
     colocate: bool = False
     """Trainer and engines take turns on the same GPUs."""
     offload_train: bool | None = None
-    """Park the trainer in host memory during generation. Default: if colocated and too large to stay."""
+    """Move the trainer to host memory during generation. Default: if colocated and too large to stay."""
     offload_rollout: bool | None = None
     """Free the engines' GPU memory during training. Default: if colocated."""
     offload: bool = False
