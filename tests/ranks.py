@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import torch
 
 from slimerl.compat.flags import parse
+from slimerl.compat.hooks import make_hooks
 from slimerl.config.hub import read_architecture
 from slimerl.launch.inputs import read_inputs
 from slimerl.launch.roles import trainer_setup
@@ -121,7 +122,7 @@ class EveryRankDrives:
 def train_on(rank, setup, rollouts, first=0, probes=(), calls=1):
     config, plan, metrics = setup.config, setup.plan, []
     hooks, logger = (
-        read_inputs(config, plan).hooks,
+        make_hooks(config, setup.hooks.args, {}),
         RunLogger(config, SimpleNamespace(log=metrics.append), None, 0),
     )
     progress = Progress(first + len(rollouts), first, first * plan.trainer.steps_per_rollout)

@@ -98,7 +98,7 @@ def test_a_semaphore_goes(name):
     assert not path.exists()
 
 
-def test_a_warden_outlives_a_rank_that_is_killed_with_its_children():
+def test_a_reaper_outlives_a_rank_that_is_killed_with_its_children():
     with psutil.Popen([sys.executable, "-c", RANK], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
         try:
             assert rank.stdout.readline() == b"started\n"
