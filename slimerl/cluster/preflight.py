@@ -54,7 +54,9 @@ def judge(findings: dict[str, DeviceReport], attention_backend: str | None) -> t
         for name, version in sorted(found.versions.items() - first.versions.items())[:1]:
             errors.append(f"{place} has {name} {version}, but {first_place} has {first.versions[name]}")
         if found.shared_memory < LEAST_SHARED_MEMORY:
-            warnings.append(f"/dev/shm has only {found.shared_memory >> 20} MiB free; raise --shm-size")
+            warnings.append(
+                f"/dev/shm has only {found.shared_memory >> 20} MiB free; in Docker, raise --shm-size"
+            )
     return errors, list(dict.fromkeys(warnings))
 
 

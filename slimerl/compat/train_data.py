@@ -69,7 +69,9 @@ def take_edits(data: dict[str, Any], sequences: list[Sequence]) -> None:
         places, mask = sequence.response_targets, np.asarray(data["loss_masks"][i]) != 0
         kept = mask[places]
         if mask.sum() != kept.sum():
-            raise UsageError("--rollout-data-postprocess-path may clear loss_masks, but not set any")
+            raise UsageError(
+                "--rollout-data-postprocess-path may clear entries of loss_masks, but not set any"
+            )
         for name in sequence.columns.keys() | {"advantages", "returns"}:
             if data.get(name) is not None:
                 sequence.columns[name] = np.asarray(data[name][i], np.float32)[places]
