@@ -51,6 +51,7 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         offload=offload,
         start_after_trainer=mode.takes_turns or mode.single_gpu,
         staleness=staleness,
+        bounds_age=mode.asynchronous or config.weights.max_weight_staleness is not None,
         remote_teacher=config.algorithm.use_opd and not config.algorithm.opd_teacher_load,
         probe_weights=bool(trainer and (staleness or config.changed() & may_lack_tokens)),
         longest_request=min(prompt + response, mode.context) if prompt and response else mode.context,

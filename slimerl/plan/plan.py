@@ -94,6 +94,7 @@ class GenerationPlan:
     offload: bool
     start_after_trainer: bool  # an engine sizes its cache by the GPU memory that it finds free
     staleness: int
+    bounds_age: bool  # if not, as by default in train.py, a partial rollout goes on however old it is
     remote_teacher: bool
     probe_weights: bool  # a rollout may hold no token that the current weights sampled
     longest_request: int  # tokens that an engine's context must hold

@@ -95,9 +95,7 @@ class Collector:
         context = replace(context, arrays=bool(sink and not readers and not config.sampling.partial_rollout))
         self._context, self._pending, self._rollout_id = context, pending, rollout_id
         self._options, self._wanted = config.sampling, config.batch.rollout_batch_size or 0
-        # Unless it is given a bound, the synchronous loop keeps partial rollouts however old they are.
-        bounded = generation.staleness or config.weights.max_weight_staleness is not None
-        self._oldest_version = rollout_id - generation.staleness if bounded else None
+        self._oldest_version = rollout_id - generation.staleness if generation.bounds_age else None
         self._aborted, self._finished = asyncio.Event(), asyncio.Queue[asyncio.Task[Group]]()
         self._running: dict[asyncio.Task[Group], GroupTask] = {}
         self._kept, self._scored, self._dropped = list[Group](), list[Group](), Counter[str]()

@@ -152,7 +152,7 @@ class WeightOptions(Options):
     update_weight_transport: Literal["nccl", "disk"] = "nccl"
     """nccl sends directly: by IPC to a colocated engine, else by broadcast (gloo on a CPU)."""
     update_weight_buffer_size: Positive = 536870912
-    """Bytes in a bucket. A larger tensor gets a bucket to itself."""
+    """Bytes in a bucket. A larger tensor, or unit such as a layer's q, k and v, gets its own."""
     update_weight_disk_dir: PathText | None = None
     """Folder that the trainer and all engines see, for the disk transport. Default: in --run-dir."""
     update_weight_disk_keep_files: bool = False
