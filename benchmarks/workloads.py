@@ -26,11 +26,22 @@ QWEN3_1_7B = {
 MODEL = Path(tempfile.gettempdir()) / "slimerl-qwen3-1.7b-shape"
 RESULTS = Path("runs/benchmarks")
 GROUPS, GROUP_SIZE = 32, 8
+LONG_MEDIAN, LONG_CAP = 1536, 8192
 LENGTHS = {"math": (256, 768), "agent": (2048, 256), "flat": (1, 1023)}  # prompt, response
 
 
 def near(mean: int, rng: random.Random) -> int:
     return rng.randint(mean * 3 // 4, mean * 5 // 4)
+
+
+def long_lengths(groups: int = GROUPS, seed: int = 0) -> list[tuple[int, list[int]]]:
+    """Of `long`: each group's prompt and responses. These are log-normal, between groups and within one."""
+    rng, lengths = random.Random(seed), []
+    for _ in range(groups):
+        median = LONG_MEDIAN * rng.lognormvariate(0, 0.7)
+        responses = [round(median * rng.lognormvariate(0, 0.4)) for _ in range(GROUP_SIZE)]
+        lengths.append((near(256, rng), [min(max(each, 1), LONG_CAP) for each in responses]))
+    return lengths
 
 
 def samples(

@@ -119,7 +119,8 @@ class EveryRankDrives:
         return functools.reduce(PassResult.add, results)
 
 
-def train_on(rank, setup, rollouts, first=0, probes=(), calls=1):
+def train_on(rank, setup, rollouts, first=0, probes=(), calls=1, early=None):
+    """`early` is how many groups of each rollout finish one by one, before the others."""
     config, plan, metrics = setup.config, setup.plan, []
     hooks, logger = (
         make_hooks(config, setup.hooks.args, {}),
@@ -127,18 +128,31 @@ def train_on(rank, setup, rollouts, first=0, probes=(), calls=1):
     )
     progress = Progress(first + len(rollouts), first, first * plan.trainer.steps_per_rollout)
     trainer = Trainer(config, plan, hooks, EveryRankDrives(rank, calls), progress, logger)
-    for rollout_id, samples in enumerate(rollouts, first):
-        (builder := BatchBuilder(config, plan, hooks, rollout_id)).add(samples)
-        asyncio.run(trainer.train(batch := builder.finish({}), probes))
+
+    async def generate(rollout_id, watcher=None):
+        samples = rollouts[rollout_id - first]
+        builder = BatchBuilder(config, plan, hooks, rollout_id, watcher)
+        for group in reversed(range(early or 0)):
+            builder.add([sample for sample in samples if sample.group_index == group])
+            await asyncio.sleep(0)  # the trainer never waits here, so it takes the group at once
+        builder.add([sample for sample in samples if sample.group_index >= early] if early else samples)
+        return builder.finish({})
+
+    async def run(rollout_id):
+        making = trainer.start_during(generate, rollout_id, asyncio.Lock()) if early else generate(rollout_id)
+        await trainer.train(batch := await making, probes)
         metrics[-1] |= batch.metrics
+
+    for rollout_id in range(first, first + len(rollouts)):
+        asyncio.run(run(rollout_id))
     return metrics
 
 
-def train_on_this_rank(setup, rollouts, first=0, export=None, save=None, probes=(), calls=1):
+def train_on_this_rank(setup, rollouts, first=0, export=None, save=None, probes=(), calls=1, early=None):
     from slimerl_megatron.trainer import MegatronTrainer
 
     rank = MegatronTrainer(setup)
-    metrics = train_on(rank, setup, rollouts, first, probes, calls)
+    metrics = train_on(rank, setup, rollouts, first, probes, calls, early)
     if save:
         rank.save(save)
         rank.finish_save(wait=True)

@@ -98,6 +98,10 @@ class MegatronTrainer:
         packed = self._pack(role, step, batches)
         return run_pass(self.learners[role].ddp, packed, len(batches), objective, train=True)
 
+    def scale_gradients(self, role: Role, factor: float) -> None:
+        for gradients in self.learners[role].gradients():
+            gradients.mul_(factor)
+
     def step(self, role: Role, step: Step) -> PassResult:
         stats = self.learners[role].step() | device.take_peak_memory(self.device) | self.start_peak
         self.start_peak = {}

@@ -1,7 +1,7 @@
 """Carries every request to an engine, those of plug-ins too.
 
-It keeps a group on one engine, runs a request again when its engine dies, and carries a request across a
-weight update: abort, update, and go on from the tokens so far.
+It starts a group on one engine, and runs a request again when its engine dies. It carries a request across a
+weight update, or to a less busy engine: abort, and go on from the tokens so far.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_exponential
 
 from slimerl.config.options import Config
+from slimerl.engine.balancing import Flight, choose_moves
 from slimerl.engine.health import State
 from slimerl.engine.pool import Engine, EnginePool
 from slimerl.engine.reply import Reply
@@ -49,7 +50,8 @@ class Dispatcher:
         self._places = concurrency * len(pool.engines)  # for more trajectories
         self._door, self._place_freed = asyncio.Lock(), asyncio.Event()
         self._booked = dict.fromkeys(pool.engines, 0)
-        self._in_flight: dict[str, tuple[EngineClient, asyncio.Event]] = {}
+        self._in_flight: dict[str, Flight] = {}
+        self.balances = len(pool.engines) > 1
         self._aborts: set[asyncio.Task[None]] = set()
         self._open = asyncio.Event()
         self._open.set()
@@ -107,6 +109,9 @@ class Dispatcher:
             raise EnginesFailed(
                 f"a request did not finish within --sglang-router-request-timeout-secs {seconds:g}"
             ) from None
+        if self.balances and reply.finished and self._places > 0:  # or else new groups fill the gaps
+            for flight in choose_moves(self.pool.serving(), self._in_flight.values(), reply.length):
+                self._abort_soon(flight)
         return reply.result()
 
     async def _complete(self, reply: Reply, group: RequestGroup) -> None:
@@ -115,6 +120,8 @@ class Dispatcher:
                 await self._try_an_engine(reply, group)
             except EngineUnavailable:  # tenacity only from here: it costs as much as a short request
                 await self._retry(reply, group)
+            if reply.destination:
+                group, reply.destination = RequestGroup(group.aborted, engine=reply.destination), None
 
     async def _retry(self, reply: Reply, group: RequestGroup) -> None:
         # An engine that is dying is found within the health timeout, so one that fails for longer is not.
@@ -141,13 +148,13 @@ class Dispatcher:
         if len(request["input_ids"]) >= engine.max_input:
             return reply.end("length")
         await self._prefill_once(reply.request["input_ids"], engine, group)
-        if (part := await self._ask(engine, request, group.aborted, reply.bare)) is None:
+        if (part := await self._ask(engine, request, group.aborted, reply)) is None:
             return None
         reported = part["meta_info"].get("weight_version")
         if (expected := engine.version) is not None and reported != str(expected):
             return await self.pool.fail(engine, f"answered with weight version {reported}, not {expected}")
         reply.extend(part, engine.name, self.pool.version)
-        if not reply.finished and self._open.is_set() and not group.aborted.is_set():
+        if not (reply.finished or reply.destination or group.aborted.is_set()) and self._open.is_set():
             await asyncio.sleep(FIRST_BACK_OFF)  # an abort that is not ours must not make us spin
         return None
 
@@ -188,7 +195,7 @@ class Dispatcher:
         group.engine = engine
 
     async def _ask(
-        self, engine: Engine, request: Json, aborted: asyncio.Event, bare: bool = False
+        self, engine: Engine, request: Json, aborted: asyncio.Event, reply: Reply | None = None
     ) -> Json | None:
         """None if, by its turn, the request may no longer go to this engine."""
         async with self._slots[engine]:
@@ -196,26 +203,30 @@ class Dispatcher:
                 return None
             rid, client = uuid.uuid4().hex, engine.client
             seconds = self.config.engine.sglang_router_request_timeout_secs
-            self._in_flight[rid] = client, aborted
+            self._in_flight[rid] = flight = Flight(rid, engine, client, aborted, reply)
+            ask = client.sample if reply and reply.bare else client.generate
             engine.load += 1
             try:
                 # The deadline that counts is the whole request's, which cancels this call.
-                return await (client.sample if bare else client.generate)(request | {"rid": rid}, 2 * seconds)
+                return await ask(request | {"rid": rid}, 2 * seconds)
             except asyncio.CancelledError:  # or the engine would decode it to the end
-                task = asyncio.create_task(_abort(client, rid))
-                self._aborts.add(task)
-                task.add_done_callback(self._aborts.discard)
+                self._abort_soon(flight)
                 raise
             finally:
                 engine.load -= 1
                 del self._in_flight[rid]
+
+    def _abort_soon(self, flight: Flight) -> None:
+        task = asyncio.create_task(_abort(flight.client, flight.rid))
+        self._aborts.add(task)
+        task.add_done_callback(self._aborts.discard)
 
     @contextlib.asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
         """No request is on any engine."""
 
         def aborts() -> list[tuple[EngineClient, str | None]]:
-            busy = {client for client, _ in self._in_flight.values()}
+            busy = {flight.client for flight in self._in_flight.values()}
             return [(client, None) for client in busy]
 
         self._open.clear()
@@ -230,7 +241,7 @@ class Dispatcher:
         """Its requests return what they have so far."""
 
         def aborts() -> list[tuple[EngineClient, str | None]]:
-            return [(client, rid) for rid, (client, its) in self._in_flight.items() if its is aborted]
+            return [(each.client, each.rid) for each in self._in_flight.values() if each.aborted is aborted]
 
         aborted.set()
         self._place_freed.set()

@@ -3,6 +3,7 @@
 from array import array
 from typing import Any
 
+from slimerl.engine.pool import Engine
 from slimerl.engine.stops import Stops
 from slimerl.types.engine import Json
 
@@ -29,8 +30,9 @@ class Reply:
         self.bare = earlier is not None
         self.request, self._sampling = request, request.get("sampling_params") or {}
         self._tokenizer, self._end_tokens = tokenizer, end_tokens
-        self._limit = self._sampling.get("max_new_tokens", SGLANG_DEFAULT_NEW_TOKENS)
+        self.limit = self._sampling.get("max_new_tokens", SGLANG_DEFAULT_NEW_TOKENS)
         self._earlier: list[int] = request["input_ids"][-earlier:] if earlier else []
+        self.destination: Engine | None = None  # while it is being moved
         self._clear()
 
     def _clear(self) -> None:
@@ -46,12 +48,20 @@ class Reply:
     def finished(self) -> bool:
         return self._meta["finish_reason"]["type"] != "abort"
 
+    @property
+    def length(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def stateful(self) -> bool:
+        return any(self._sampling.get(name) not in (None, idle) for name, idle in STATEFUL.items())
+
     def next_request(self) -> Json:
         if not self._tokens:
             return self.request
         done = len(self._tokens)
         sampling = self._sampling | {
-            "max_new_tokens": None if self._limit is None else self._limit - done,
+            "max_new_tokens": None if self.limit is None else self.limit - done,
             "min_new_tokens": max((self._sampling.get("min_new_tokens") or 0) - done, 0),
         }
         return self.request | {
@@ -61,7 +71,7 @@ class Reply:
         }
 
     def extend(self, part: Json, engine: str, version: int) -> None:
-        new = [] if self._limit == 0 else part.get("output_ids") or []
+        new = [] if self.limit == 0 else part.get("output_ids") or []
         before = len(self._tokens)
         for key, value in part["meta_info"].items():
             if key in PER_TOKEN:
@@ -75,10 +85,9 @@ class Reply:
             self._text = part.get("text", "")
             return
         self._end_at_missed_stop(before)
-        if not self.finished and self._limit and len(self._tokens) >= self._limit:
+        if not self.finished and self.limit and len(self._tokens) >= self.limit:
             self.end("length")
-        stateful = any(self._sampling.get(name) not in (None, idle) for name, idle in STATEFUL.items())
-        if stateful and not self.finished:
+        if not self.finished and self.stateful:
             self._clear()
 
     def _end_at_missed_stop(self, before: int) -> None:

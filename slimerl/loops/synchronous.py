@@ -5,7 +5,10 @@ from slimerl.loops.run import Run
 
 async def train(run: Run) -> None:
     for rollout_id in run.progress.remaining:
-        batch = await run.rollouts.generate(rollout_id)
+        if run.trainer and run.trainer.has_head_start:  # on devices of its own, it takes groups as they end
+            batch = await run.trainer.start_during(run.rollouts.generate, rollout_id, run.colocation.lock)
+        else:
+            batch = await run.rollouts.generate(rollout_id)
         async with run.colocation.trainer_turn():  # colocated engines release their memory; the trainer wakes
             if run.trainer:
                 await run.trainer.train(batch, run.colocation.probes())

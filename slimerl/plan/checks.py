@@ -52,7 +52,6 @@ IDLE_WITHOUT = {
     "save_interval": "save save_hf",
     "async_save keep_last_checkpoints no_save_optim": "save",
     "mask_offpolicy_in_partial_rollout": "partial_rollout",
-    "partial_rollout": "over_sampling_batch_size dynamic_sampling_filter_path rollout_function_path",
     "max_filtered_groups": "dynamic_sampling_filter_path",
     "tis_clip tis_clip_low": "use_tis custom_tis_function_path",
     "overlap_cpu_optimizer_d2h_h2d": "optimizer_cpu_offload",

@@ -19,6 +19,7 @@ def describe(plan: Plan) -> str:
             "reference": trainer.reference,
             "critic": trainer.critic,
             "teacher": trainer.teacher,
+            "starts on finished groups": trainer.head_start,
             "optimizer on the host": trainer.optimizer_on_host,
             "offloaded between turns": trainer.offload,
         }

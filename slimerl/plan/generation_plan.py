@@ -44,6 +44,7 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         ours["mem-fraction-static"] = (f"{share:.2f}",)
     staleness = config.weights.max_weight_staleness
     staleness = int(mode.asynchronous) if staleness is None else staleness
+    bounds_age = mode.asynchronous or config.weights.max_weight_staleness is not None
     may_lack_tokens = {"partial_rollout", "custom_generate_function_path", "rollout_function_path"}
     prompt, response = config.data.rollout_max_prompt_len, config.sampling.rollout_max_response_len
     return GenerationPlan(
@@ -51,13 +52,22 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         offload=offload,
         start_after_trainer=mode.takes_turns or mode.single_gpu,
         staleness=staleness,
-        bounds_age=mode.asynchronous or config.weights.max_weight_staleness is not None,
+        bounds_age=bounds_age,
+        keeps_full=_keeps_full(mode, bounds_age),
         remote_teacher=config.algorithm.use_opd and not config.algorithm.opd_teacher_load,
         probe_weights=bool(trainer and (staleness or config.changed() & may_lack_tokens)),
         longest_request=min(prompt + response, mode.context) if prompt and response else mode.context,
         server_flags=server_flags(config.server_flags, mode.device, mode.context, mode.model, ours),
         environment=engine_environment(mode, offload),
     )
+
+
+def _keeps_full(mode: Mode, bounds_age: bool) -> bool:
+    if mode.config.changed() & {"over_sampling_batch_size", "rollout_function_path"}:
+        return False  # these start the groups
+    if bounds_age:
+        mode.notes.unused("groups started early would pass the staleness bound", "partial_rollout")
+    return mode.config.sampling.partial_rollout and not bounds_age
 
 
 def _check_server_flags(mode: Mode, transport: Transport | None) -> None:

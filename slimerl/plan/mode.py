@@ -45,7 +45,8 @@ OF_TRAINER = (
     "max_tokens_per_gpu micro_batch_size use_dynamic_batch_size disable_prefix_sharing log_probs_chunk_size "
     "keep_zero_advantage_samples update_weight_transport update_weight_buffer_size update_weight_disk_dir "
     "update_weight_disk_keep_files custom_update_weight_post_write_path check_weight_update_equal "
-    "max_logprob_gap disable_weights_backuper train_env_vars max_restarts trainer_timeout profile"
+    "max_logprob_gap disable_weights_backuper train_env_vars max_restarts trainer_timeout profile "
+    "disable_head_start"
 )
 
 

@@ -68,6 +68,8 @@ class TrainerPlan:
     packing: Packing
     steps_per_rollout: int | None  # None: as many of --global-batch-size as a replayed rollout holds
     skip_zero_advantages: bool
+    head_start: bool  # gradients of finished groups are accumulated while the stragglers run
+    old_policy_from: int | None  # the first step of a rollout that needs a pass of the old policy
     reference: bool
     critic: bool
     teacher: bool
@@ -95,6 +97,7 @@ class GenerationPlan:
     start_after_trainer: bool  # an engine sizes its cache by the GPU memory that it finds free
     staleness: int
     bounds_age: bool  # if not, as by default in train.py, a partial rollout goes on however old it is
+    keeps_full: bool  # a new group starts whenever a group's worth of samples has ended
     remote_teacher: bool
     probe_weights: bool  # a rollout may hold no token that the current weights sampled
     longest_request: int  # tokens that an engine's context must hold

@@ -8,12 +8,19 @@ from slimerl.plan.environment import trainer_environment
 from slimerl.plan.hardware import GIB
 from slimerl.plan.layout import check_split
 from slimerl.plan.memory import trainer_memory
-from slimerl.plan.mode import Mode
+from slimerl.plan.mode import TRAINER_HOOKS, Mode
 from slimerl.plan.plan import Environment, Memory, Packing, TrainerPlan
 from slimerl.types.errors import UsageError
 
 DEFAULT_GAP = {"cpu": 0.005, "cuda": 0.2}
 DEFAULT_TOKENS = {"cpu": 2048, "cuda": 8192}
+BY_GROUP = ("grpo", "gspo", "cispo", "rloo")  # the estimators whose advantages need only a sample's group
+# With any of these, a gradient depends on the other groups or on their order, or a hook sees them all first.
+NEED_THE_WHOLE_ROLLOUT = {
+    *TRAINER_HOOKS.split(),
+    *("normalize_advantages", "hidden_dropout", "rollout_function_path", "custom_rollout_log_function_path"),
+    *("rollout_sample_filter_path", "rollout_all_samples_process_path"),
+} - {"custom_megatron_init_path"}
 RESIDENT_SHARE = 0.4  # a trainer below this share of the card leaves an engine enough to stay beside it
 
 
@@ -34,6 +41,8 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
         packing=_packing(mode),
         steps_per_rollout=_steps_per_rollout(config.batch),
         skip_zero_advantages=_skips_zero_advantages(mode),
+        head_start=_has_head_start(mode),
+        old_policy_from=_old_policy_from(config),
         reference=_needs_reference(mode),
         critic=algorithm.advantage_estimator == "ppo",
         teacher=bool(algorithm.opd_teacher_load),
@@ -82,11 +91,38 @@ def _needs_reference(mode: Mode) -> bool:
 
 def _skips_zero_advantages(mode: Mode) -> bool:
     config = mode.config
-    by_group = config.algorithm.advantage_estimator in ("grpo", "gspo", "cispo", "rloo")
-    if not by_group or _other_gradients(config):
+    if config.algorithm.advantage_estimator not in BY_GROUP or _other_gradients(config):
         mode.notes.unused("this loss runs every sample anyway", "keep_zero_advantage_samples")
         return False
     return not config.batch.keep_zero_advantage_samples
+
+
+def _has_head_start(mode: Mode) -> bool:
+    config = mode.config
+    own_devices = bool(mode.external) if mode.device == "cpu" else not (mode.takes_turns or mode.single_gpu)
+    if mode.source != "engines" or mode.asynchronous or not own_devices:
+        mode.notes.unused("the trainer does not sit idle on devices of its own", "disable_head_start")
+        return False
+    causes = sorted(map(flag, config.changed() & NEED_THE_WHOLE_ROLLOUT))
+    if config.algorithm.advantage_estimator not in BY_GROUP:
+        causes.append(f"--advantage-estimator {config.algorithm.advantage_estimator}")
+    if _steps_per_rollout(config.batch) != 1:
+        causes.append("more than one step a rollout")
+    if causes and not config.batch.disable_head_start:
+        mode.notes.add(f"training waits for the whole rollout, because of {causes[0]}")
+    return not (causes or config.batch.disable_head_start)
+
+
+def _old_policy_from(config: Config) -> int | None:
+    """Before that step, the old policy is the one that a step starts from, and its own pass serves."""
+    options, changed = config.algorithm, config.changed()
+    if not options.uses_advantages:
+        return None
+    readers = {"kl_coef", "use_opd", "rollout_data_postprocess_path", "custom_loss_function_path"}
+    if changed & {*readers, "hidden_dropout"}:
+        return 0
+    ratio_to_engine = options.use_rollout_logprobs and "custom_tis_function_path" not in changed
+    return None if ratio_to_engine and not options.use_routing_replay else 1
 
 
 def _other_gradients(config: Config) -> set[str]:

@@ -8,13 +8,18 @@ from slimerl.algorithms.advantages import overlong_penalty
 from slimerl.batching.convert import needed_fields, to_batch
 from slimerl.config.options import Config
 from slimerl.plan.plan import Plan
-from slimerl.types.batch import Metrics, RolloutBatch
+from slimerl.types.batch import Metrics, PartWatcher, RolloutBatch
 from slimerl.types.hooks import FinalRewards, Hooks
 from slimerl.types.sample import Sample, Status, distinct
 
 
 class BatchBuilder:
-    def __init__(self, config: Config, plan: Plan, hooks: Hooks, rollout_id: int) -> None:
+    """`watcher` gets each part of the batch as soon as it is made."""
+
+    def __init__(
+        self, config: Config, plan: Plan, hooks: Hooks, rollout_id: int, watcher: PartWatcher | None = None
+    ) -> None:
+        self._watcher = watcher
         self.config, self.plan, self.hooks, self.rollout_id = config, plan, hooks, rollout_id
         self.response_tokens, self._parts, self._oldest = 0, list[RolloutBatch](), list[int]()
 
@@ -30,6 +35,8 @@ class BatchBuilder:
             kept, raw, final = rewarded(samples, self.config, self.hooks, self.plan.max_context)
             part = to_batch(list(kept), self.plan.model, needed_fields(self.config))
             self._parts.append(replace(part, rewards=list(raw), final_rewards=list(final), size=len(samples)))
+            if self._watcher:
+                self._watcher(self._parts[-1])
 
     def finish(self, metrics: Metrics) -> RolloutBatch:
         """Groups are in the order in which they were drawn, whichever finished first."""

@@ -18,6 +18,7 @@ from slimerl.types.sample import Group, Sample
 
 FILTERED_BATCHES = 50
 MAX_REASONS = 20  # that get a metric of their own
+OPEN_BATCHES = 3  # of groups at most, while the engines are kept full: slow rewards must not pile them up
 RETURN_SECONDS = 1.0  # for an aborted generate function to return its tokens
 
 
@@ -32,30 +33,37 @@ class Rollout:
         return self.order or [sample for group in self.groups for sample in group]
 
 
+def in_drawn_order(groups: list[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: group[0].group_index or 0)
+
+
 class GroupTask:
     """Generates and scores one group."""
 
-    def __init__(self, group: Group, context: Context, aborted: asyncio.Event) -> None:
+    def __init__(
+        self,
+        group: Group,
+        context: Context,
+        aborted: asyncio.Event,
+        on_generated: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_generated` is called whenever a trajectory needs no engine any more."""
         assert context.dispatcher
-        self.drawn, self._context, self._dispatcher, self._aborted = (
-            group,
-            context,
-            context.dispatcher,
-            aborted,
-        )
-        self.generated = asyncio.Event()  # only rewards are left to wait for
+        self.drawn, self._context, self._dispatcher = group, context, context.dispatcher
+        self._aborted, self._on_generated = aborted, on_generated
         self._starts = partial.trajectories(group)
         self._results = list(self._starts)
+        self.generating = sum(not pieces[0].finished for pieces in self._starts)  # trajectories
+        self.generated = asyncio.Event()  # only rewards are left to wait for
 
     def progress(self) -> Group:
         """What can be continued later."""
         return partial.resumable(self._starts, self._results)
 
     async def run(self) -> Group:
-        unfinished = sum(not pieces[0].finished for pieces in self._starts)
-        if not unfinished:
+        if not self.generating:
             self.generated.set()
-        async with self._dispatcher.group(self._aborted, unfinished) as requests:
+        async with self._dispatcher.group(self._aborted, self.generating) as requests:
             await together(self._make(slot, requests) for slot in range(len(self._starts)))
         samples = [sample for pieces in self._results for sample in pieces]
         if self._context.config.reward.group_rm and not self._aborted.is_set():
@@ -73,7 +81,9 @@ class GroupTask:
                 doubtful = context.aborted and (start.generate_function_path or context.generate_path)
                 self._results[slot] = [start] if doubtful and any(p.finished for p in pieces) else pieces
             self._dispatcher.leave(requests)
-            if not requests.size:
+            self.generating -= 1
+            self._on_generated()
+            if not self.generating:
                 self.generated.set()
         if not context.config.reward.group_rm and not context.aborted:
             await score(context, [piece for piece in self._results[slot] if piece.finished])
@@ -92,38 +102,54 @@ class Collector:
         config, generation = context.config, context.plan.generation
         assert generation
         readers = config.reward.custom_rm_path or context.hooks.filter_group or context.teacher
-        context = replace(context, arrays=bool(sink and not readers and not config.sampling.partial_rollout))
+        stored = config.sampling.partial_rollout or config.debug.save_debug_rollout_data
+        context = replace(context, arrays=bool(sink and not readers and not stored))
         self._context, self._pending, self._rollout_id = context, pending, rollout_id
         self._options, self._wanted = config.sampling, config.batch.rollout_batch_size or 0
         self._oldest_version = rollout_id - generation.staleness if generation.bounds_age else None
-        self._aborted, self._finished = asyncio.Event(), asyncio.Queue[asyncio.Task[Group]]()
+        self._aborted = asyncio.Event()
+        self._finished = asyncio.Queue[asyncio.Task[Group] | None]()  # None: an engine has room
         self._running: dict[asyncio.Task[Group], GroupTask] = {}
         self._kept, self._scored, self._dropped = list[Group](), list[Group](), Counter[str]()
         self._keep, self._count, self._restarted = sink or self._kept.append, 0, 0
+        self._keeps_full, self._group_size = generation.keeps_full, config.batch.n_samples_per_prompt
 
     async def collect(self) -> Rollout:
         try:
             while self._count < self._wanted:
                 while self._missing > 0:
                     self._start(self._options.over_sampling_batch_size or self._missing)
-                task = await self._finished.get()
-                del self._running[task]
-                await self._judge(task.result())
+                while self._has_room():
+                    self._start(1)
+                if task := await self._finished.get():
+                    del self._running[task]
+                    await self._judge(task.result())
             await self._stop_stragglers()
         finally:
             await cancel(self._running)
         keep_tokens = self._options.partial_rollout
         if unused := [each.progress() if keep_tokens else each.drawn for each in self._running.values()]:
             self._pending.give_back(self._rollout_id, unused)
-        for groups in (self._kept, self._scored):
-            groups.sort(key=lambda group: group[0].group_index or 0)
+        kept, scored = in_drawn_order(self._kept), in_drawn_order(self._scored)
         if review := self._context.hooks.review_groups:
-            await review(self._kept, self._scored, RolloutSource(self._pending, self._rollout_id))
-        return Rollout(self._kept, self._metrics())
+            await review(kept, scored, RolloutSource(self._pending, self._rollout_id))
+        return Rollout(kept, self._metrics())
 
     @property
     def _missing(self) -> int:
         return self._wanted - self._count - len(self._running)
+
+    def _has_room(self) -> bool:
+        """Whether a further group would leave no more samples running than a batch has."""
+        if not self._keeps_full or len(self._running) >= OPEN_BATCHES * self._wanted:
+            return False
+        return (
+            sum(each.generating for each in self._running.values()) <= (self._wanted - 1) * self._group_size
+        )
+
+    def _note_room(self) -> None:
+        if self._keeps_full and self._finished.empty():
+            self._finished.put_nowait(None)
 
     def _start(self, count: int) -> None:
         for group in self._pending.draw(self._rollout_id, count):
@@ -132,7 +158,7 @@ class Collector:
                 self._restarted += 1
             elif self._options.mask_offpolicy_in_partial_rollout:
                 partial.mask_earlier_tokens(group)
-            group_task = GroupTask(group, self._context, self._aborted)
+            group_task = GroupTask(group, self._context, self._aborted, self._note_room)
             task = asyncio.create_task(group_task.run())
             task.add_done_callback(self._finished.put_nowait)
             self._running[task] = group_task

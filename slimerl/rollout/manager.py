@@ -11,14 +11,14 @@ from slimerl.data.dumps import load_dump, save_dump
 from slimerl.data.pending import RolloutSource
 from slimerl.data.prompts import PromptSet
 from slimerl.rollout.batch_builder import BatchBuilder
-from slimerl.rollout.collector import Collector, Rollout
+from slimerl.rollout.collector import Collector, Rollout, in_drawn_order
 from slimerl.rollout.context import CONTEXT, Context
 from slimerl.rollout.episode import stamp
 from slimerl.rollout.evaluation import evaluate_sets
 from slimerl.system.concurrency import in_thread, together
 from slimerl.tracking.run_logger import RunLogger
 from slimerl.tracking.summaries import Summary, eval_metrics
-from slimerl.types.batch import Metrics, Progress, RolloutBatch
+from slimerl.types.batch import Metrics, PartWatcher, Progress, RolloutBatch
 from slimerl.types.errors import SlimerlError, log
 from slimerl.types.hooks import EvalResults
 from slimerl.types.sample import Group
@@ -35,22 +35,26 @@ class RolloutManager:
         self.config, self.plan, self.hooks = self.context.config, self.context.plan, self.context.hooks
         self.pending, self._dropped = self.context.pending, 0
 
-    async def generate(self, rollout_id: int) -> RolloutBatch:
+    async def generate(self, rollout_id: int, watcher: PartWatcher | None = None) -> RolloutBatch:
         config, hooks, start = self.config, self.hooks, time.perf_counter()
         key, dumps = config.reward.reward_key, config.debug.save_debug_rollout_data
-        builder = BatchBuilder(config, self.plan, hooks, rollout_id)
+        builder = BatchBuilder(config, self.plan, hooks, rollout_id, watcher)
         summary = Summary(key, rounds=config.tracking.log_multi_turn)
+
+        taken: list[Group] = []  # for a dump
 
         def take(group: Group) -> None:
             summary.add(group)
             builder.add(group)
+            if dumps:
+                taken.append(group)
 
-        # A group becomes arrays as soon as it is finished, unless something will read the samples of all.
-        whole = dumps or hooks.review_groups or hooks.log_rollout or hooks.final_rewards
+        # A group becomes arrays as soon as it is finished, unless a hook will read the samples of all.
+        whole = hooks.review_groups or hooks.log_rollout or hooks.final_rewards
         rollout = await self.sample(rollout_id, None if whole else take)
         samples, metrics, seconds = rollout.samples, rollout.metrics, time.perf_counter() - start
         if dumps:
-            save_dump(dumps, rollout_id, samples)
+            save_dump(dumps, rollout_id, samples or Rollout(in_drawn_order(taken)).samples)
         # A plug-in's rewards may be anything until its own post-processing has read them.
         opaque = hooks.final_rewards and not key and any(isinstance(s.reward, dict) for s in samples)
         logged = hooks.log_rollout and hooks.log_rollout(rollout_id, samples, metrics, seconds)

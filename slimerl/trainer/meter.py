@@ -20,7 +20,7 @@ class PassMeter:
 
     def take(self, phase: str, seconds: float, result: PassResult, backward: bool) -> None:
         """Takes the counts out of `result`, which leaves only the loss's metrics there."""
-        tokens, attended, loss_tokens = (int(result.sums.pop(name)) for name in COUNTS)
+        tokens, attended, loss_tokens = (int(result.sums.pop(name, 0)) for name in COUNTS)
         self.seconds[phase] += seconds
         self.tokens[phase] += tokens
         self.flops[phase] += self.model.forward_flops(tokens, attended, loss_tokens) * (3 if backward else 1)

@@ -3,8 +3,9 @@
 Advantages and loss weights are fixed here, where the whole rollout is known. The ranks only sum gradients.
 """
 
+import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,10 +16,12 @@ from slimerl.batching.split import split_step
 from slimerl.batching.steps import StepBatch, divide
 from slimerl.config.options import Config
 from slimerl.plan.plan import Plan
+from slimerl.system.concurrency import cancel, watched
 from slimerl.tracking.run_logger import RunLogger
 from slimerl.trainer.gap import check_gap, current_targets, gap_metric
+from slimerl.trainer.head_start import HeadStart
 from slimerl.trainer.meter import POLICY_STEP, PassMeter
-from slimerl.types.batch import Metrics, Progress, RolloutBatch, Sequence, Shares
+from slimerl.types.batch import Metrics, PartWatcher, Progress, RolloutBatch, Sequence, Shares
 from slimerl.types.errors import log
 from slimerl.types.hooks import Hooks
 from slimerl.types.sample import Sample
@@ -45,13 +48,57 @@ class Trainer:
     progress: Progress
     logger: RunLogger
 
+    _head_start: HeadStart | None = None
+
+    @property
+    def has_head_start(self) -> bool:
+        return bool(self.plan.trainer and self.plan.trainer.head_start)
+
+    async def start_during(
+        self,
+        generate: Callable[[int, PartWatcher], Awaitable[RolloutBatch]],
+        rollout_id: int,
+        lock: asyncio.Lock,
+    ) -> RolloutBatch:
+        """Returns the rollout, having accumulated the gradients of its groups while the stragglers ran.
+
+        No weight moves before `train`. `lock` keeps a pass apart from a restarted engine's weight update.
+        """
+        batch = self.config.batch
+        guess = (batch.rollout_batch_size or 1) * batch.n_samples_per_prompt
+        self._head_start = head = HeadStart(rollout_id, guess, self._meter())
+
+        async def generate_and_close() -> RolloutBatch:
+            whole = await generate(rollout_id, head.add)
+            head.close()
+            return whole
+
+        async def accumulate() -> None:
+            while groups := await head.next_groups():
+                async with lock:
+                    await _RolloutTraining(self, groups, head).accumulate_early()
+
+        accumulating = asyncio.ensure_future(accumulate())
+        try:
+            whole = await watched(generate_and_close(), asyncio.shield(accumulating))
+            with self.logger.watch("train"):
+                await accumulating
+        finally:
+            await cancel([accumulating])
+        return whole
+
     async def train(self, batch: RolloutBatch, probes: Collection[Sample] = ()) -> None:
         """Adds to the batch's metrics. `probes` are checked against the trainer's weights, not trained."""
+        head, self._head_start = self._head_start or HeadStart(batch.rollout_id, 1, self._meter()), None
         with self.logger.watch("train"):
-            batch.metrics |= await _RolloutTraining(self, batch).run(probes)
+            batch.metrics |= await _RolloutTraining(self, batch, head).run(probes)
             every, plan = self.config.model.ref_update_interval, self.plan.trainer
             if every and plan and plan.reference and (batch.rollout_id + 1) % every == 0:
                 await self.ranks.all(TrainerRank.refresh_reference)
+
+    def _meter(self) -> PassMeter:
+        assert self.plan.trainer
+        return PassMeter(self.plan.model, len(self.plan.trainer.slots))
 
 
 @dataclass
@@ -61,17 +108,37 @@ class TrainStep:
     step: Step
     batch: StepBatch
     computed: list[Sequence]  # those of the batch that are run
+    remaining: list[Sequence]  # those of them that a head start has not run
     shares: Shares  # the same, by DP rank
 
 
 class _RolloutTraining:
-    def __init__(self, trainer: Trainer, batch: RolloutBatch) -> None:
+    def __init__(self, trainer: Trainer, batch: RolloutBatch, head: HeadStart) -> None:
         assert trainer.plan.trainer
         self.trainer, self.batch, self.ranks = trainer, batch, trainer.ranks
         self.config, self.model, self.plan = trainer.config, trainer.plan.model, trainer.plan.trainer
         self.options, self.first_step = self.config.algorithm, trainer.progress.steps
         self.critic_only = self.plan.critic and batch.rollout_id < self.options.num_critic_only_steps
-        self.meter = PassMeter(self.model, len(self.plan.slots))
+        self.head, self.meter = head, head.meter
+
+    async def accumulate_early(self) -> None:
+        """Of whole groups, in a rollout of one step whose advantages need no other group."""
+        head, skips = self.head, self.plan.skip_zero_advantages
+        if skips:
+            self._assign_advantages()
+            if not any(sequence.columns["advantages"].any() for sequence in self.batch.sequences):
+                return
+        (part,) = self._divide()
+        if not part.computed:
+            return
+        for sequence in part.computed:
+            sequence.weight *= part.batch.normalizer / head.normalizer
+        await self._score(part)
+        if not skips:
+            self._assign_advantages()
+        result = await self._accumulate("policy", part, POLICY_STEP, first=True)
+        head.result.add(replace(result, outputs={}))
+        head.groups.update(sequence.group for sequence in part.computed)
 
     async def run(self, probes: Collection[Sample]) -> Metrics:
         # Advantages that need no pass come first, since they decide which samples are run at all.
@@ -92,6 +159,8 @@ class _RolloutTraining:
                 judged += check_gap(self.batch, limit)
         self.trainer.progress.steps += len(parts)
         checked: Metrics = {"rollout/weights_unchecked": int(not judged)} if limit else {}
+        if self.plan.head_start:
+            checked["perf/head_start_groups"] = len(self.head.groups)
         return self._summary(self.batch.sequences, rewards) | checked
 
     async def _check_probes(self, probes: Collection[Sample], first: TrainStep | None, limit: float) -> int:
@@ -124,28 +193,17 @@ class _RolloutTraining:
             if self.plan.skip_zero_advantages:
                 computed = _with_advantage(computed)
             step = Step(self.batch.rollout_id, i, self.first_step + i, batch.normalizer)
-            parts.append(TrainStep(step, batch, computed, self._split(computed)))
+            remaining = [sequence for sequence in computed if sequence.group not in self.head.groups]
+            parts.append(TrainStep(step, batch, computed, remaining, self._split(remaining)))
         return parts
 
     def _split(self, sequences: list[Sequence]) -> Shares:
         return split_step(sequences, self.plan.data_parallel, self.plan.packing, self.model.forward_flops)
 
-    def _needs_old_policy(self, step: Step) -> bool:
-        """If not, the old policy is the one that the step starts from, and the step's own pass serves."""
-        options, plugins = self.options, self.config.plugins
-        if not options.uses_advantages:
-            return False
-        ratio_to_engine = options.use_rollout_logprobs and not plugins.custom_tis_function_path
-        if step.index > 0 and (not ratio_to_engine or options.use_routing_replay):
-            return True
-        in_advantages = options.kl_coef or options.use_opd
-        no_equal_pass = self.critic_only or self.config.model.hidden_dropout
-        hooked = plugins.rollout_data_postprocess_path or plugins.custom_loss_function_path
-        return bool(in_advantages or no_equal_pass or hooked)
-
     async def _score(self, part: TrainStep) -> None:
+        old_from = self.plan.old_policy_from
         needed: dict[Role, bool] = {
-            "policy": self._needs_old_policy(part.step),
+            "policy": self.critic_only or (old_from is not None and part.step.index >= old_from),
             "reference": self.plan.reference,
             "teacher": self.plan.teacher,
             "critic": self.plan.critic,
@@ -156,11 +214,11 @@ class _RolloutTraining:
             for sequence in part.batch.sequences:
                 if not len(sequence.targets):
                     sequence.columns[column] = np.empty(0, np.float32)
-            if part.computed:
+            if part.remaining:
                 start = time.perf_counter()
                 result = await self.ranks.run(TrainerRank.score, role, part.step, part.shares)
                 self.meter.take(column, time.perf_counter() - start, result, backward=False)
-                for sequence in part.computed:
+                for sequence in part.remaining:
                     sequence.columns[column] = result.outputs[sequence.index]
 
     async def _step(self, part: TrainStep, first: bool) -> Metrics:
@@ -182,21 +240,34 @@ class _RolloutTraining:
         return {"train/step": part.step.number} | named | gap_metric(part.computed)
 
     async def _train_policy(self, part: TrainStep, first: bool) -> Metrics:
-        result = await self._optimizer_step("policy", part, POLICY_STEP)
-        if first:
-            for sequence in part.computed:
-                sequence.columns.setdefault("log_probs", result.outputs[sequence.index])
+        result = await self._optimizer_step("policy", part, POLICY_STEP, first)
         share = _weight(part.computed) / _weight(part.batch.sequences)
         means = {name: result.sums[name] / share for name in DIAGNOSTICS if name in result.sums}
         return result.sums | means | result.stats
 
-    async def _optimizer_step(self, role: Role, part: TrainStep, phase: str) -> PassResult:
+    async def _optimizer_step(
+        self, role: Role, part: TrainStep, phase: str, first: bool = False
+    ) -> PassResult:
+        head, factor = self.head, self.head.normalizer / part.batch.normalizer
+        result = PassResult(sums={name: factor * value for name, value in head.result.sums.items()})
+        if head.groups and factor != 1:
+            await self.ranks.all(TrainerRank.scale_gradients, role, factor)
+        if part.remaining:
+            result.add(await self._accumulate(role, part, phase, first))
         start = time.perf_counter()
-        await self.ranks.all(TrainerRank.begin, role, part.step)
-        result = await self.ranks.run(TrainerRank.accumulate, role, part.step, part.shares)
         for stats in await self.ranks.all(TrainerRank.step, role, part.step):
             result.add(stats)
         self.meter.take(phase, time.perf_counter() - start, result, backward=True)
+        return result
+
+    async def _accumulate(self, role: Role, part: TrainStep, phase: str, first: bool) -> PassResult:
+        start = time.perf_counter()
+        if not self.head.groups:
+            await self.ranks.all(TrainerRank.begin, role, part.step)
+        result = await self.ranks.run(TrainerRank.accumulate, role, part.step, part.shares)
+        self.meter.take(phase, time.perf_counter() - start, result, backward=True)
+        for sequence in part.remaining if first else ():
+            sequence.columns.setdefault("log_probs", result.outputs[sequence.index])
         return result
 
     def _summary(self, sequences: list[Sequence], rewards: np.ndarray) -> Metrics:

@@ -3,6 +3,7 @@
 Arrays may be read-only views, such as one advantage repeated for all tokens. Replace one to change it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -62,6 +63,9 @@ class RolloutBatch:
             if isinstance(column, list):
                 getattr(self, name).extend(column)
         self.size += other.size
+
+
+type PartWatcher = Callable[[RolloutBatch], None]  # gets whole groups, while their rollout goes on
 
 
 @dataclass

@@ -54,6 +54,9 @@ class TrainerRank(Protocol):
     def accumulate(self, role: Role, step: Step, batches: list[MicroBatch]) -> PassResult:
         """Adds these micro-batches' gradients. A step may make any number of such calls."""
 
+    def scale_gradients(self, role: Role, factor: float) -> None:
+        """Those accumulated so far."""
+
     def step(self, role: Role, step: Step) -> PassResult:
         """Sums the gradients over the ranks, and moves the weights."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from slimerl import Episode
 from slimerl.rollout.context import CONTEXT
 
 STRUCK = set()  # weight versions
@@ -94,3 +95,18 @@ def exit_in_the_second_rollout(rollout_id, args, samples, metrics, seconds):
 def hold_back_the_trainer(args, rollout_id, data):
     """So that every token of the next rollout is one version old."""
     time.sleep(1)
+
+
+async def generate_with_a_tail(args, sample, sampling_params):
+    """The last groups of a rollout come late. Row 1 fails whole, and one sample of row 2."""
+    row = int(sample.label)
+    if row == 1 or (row, sample.index % 4) == (2, 0):
+        raise RuntimeError("the environment is down")
+    await asyncio.sleep(0.4 * (row % 5))
+    await Episode(sample, sampling_params).generate(max_new_tokens=2 + sample.index % 7)
+    sample.reward = sample.tokens[-1] / 100
+    return sample
+
+
+def drop_every_third_row(args, samples):
+    return int(samples[0].label) % 3 != 0

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from slimerl.engine import dispatcher
+from slimerl.engine import balancing, dispatcher
 from slimerl.engine.reply import Reply
 from slimerl.types.errors import EngineRefused, SlimerlError
 from tests.scripted_engine import EOS, decode, encode, log_prob
@@ -217,6 +217,37 @@ async def test_a_group_stays_on_one_engine_and_its_prompt_is_prefilled_first(sta
         for row in seen:
             limits = [r["sampling_params"]["max_new_tokens"] for r in engine.requests if row_of(r) == row]
             assert limits == [0, 8, 8, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("short", "sampling", "moved"),
+    [(20, {}, 2), (10, {}, 0), (20, {"max_new_tokens": 32}, 0), (20, {"repetition_penalty": 1.1}, 0)],
+)
+@in_a_loop
+async def test_long_requests_move_to_an_idle_engine_and_lose_no_token(
+    stack, monkeypatch, short, sampling, moved
+):
+    monkeypatch.setattr(balancing, "WORTH_MOVING", 16)
+    async with stack(engines=2) as run, run.dispatcher.group(asyncio.Event(), 4) as group:
+        busy, idle = run.engines
+        busy.next_token = idle.next_token = says("abcdefghij" * 4)
+        busy.hold = lambda job: len(job.tokens) == 25
+        sampling = {"max_new_tokens": 40} | sampling
+        request = {"input_ids": PROMPT, "sampling_params": sampling, "return_logprob": True}
+        replies = asyncio.gather(*(run.dispatcher.generate(request, group) for _ in range(4)))
+        await until(lambda: len(busy.held) == 4)
+        idle.hold = lambda job: len(job.request["input_ids"]) > len(PROMPT)
+        await ask(run, max_new_tokens=short)
+        await run.dispatcher.close()
+        await until(lambda: len(idle.held) == moved)
+        assert len(busy.running) == 4 - moved
+        assert [r["input_ids"] for r in idle.generations[1:]] == [
+            PROMPT + encode("abcdefghij" * 3)[:25]
+        ] * moved
+        busy.release(), idle.release()
+        for reply in await replies:
+            assert reply["text"] == ("abcdefghij" * 4)[: sampling["max_new_tokens"]]
+            assert [entry[1] for entry in reply["meta_info"]["output_token_logprobs"]] == reply["output_ids"]
 
 
 @in_a_loop

@@ -254,7 +254,8 @@ def test_a_slime_launch_script_is_planned():
         ("", "--kl-loss-type low_var_kl"),
         ("--use-kl-loss", "--ref-update-interval 2"),
         ("", "--tis-clip 3"),
-        ("", "--partial-rollout"),
+        ("--max-weight-staleness 0", "--partial-rollout"),
+        ("", "--disable-head-start"),
         ("--rm-type math", "--rm-url http://a"),
         ("", "--gamma 0.9"),
         ("", "--num-critic-only-steps 1"),
@@ -275,6 +276,24 @@ def test_a_slime_launch_script_is_planned():
 def test_a_harmless_idle_option_gets_one_note(flags, idle):
     name = re.compile(idle.split()[0] + "[,:]")
     assert len([note for note in plan_of(f"{flags} {idle}").notes if name.search(note)]) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--use-kl-loss --kl-loss-coef 0.1 --calculate-per-token-loss --partial-rollout", None),
+        ("--num-steps-per-rollout 2", "more than one step"),
+        ("--advantage-estimator ppo", "--advantage-estimator ppo"),
+        ("--normalize-advantages", "--normalize-advantages"),
+        ("--custom-reward-post-process-path f.g", "--custom-reward-post-process-path"),
+    ],
+)
+def test_a_head_start_needs_gradients_that_no_other_group_changes(flags, cause):
+    plan = plan_of(f"{EXTERNAL} {flags}")
+    assert plan.trainer.head_start == (cause is None)
+    assert [note for note in plan.notes if "waits" in note and cause in note] != [] or not cause
+    assert not plan_of(f"--colocate {flags}").trainer.head_start
+    assert not plan_of(f"{EXTERNAL} {flags} --disable-head-start").trainer.head_start
 
 
 def test_a_plain_job_has_no_notes():

@@ -132,6 +132,42 @@ async def test_a_partial_rollout_goes_on_from_its_tokens(stack, mask):
 
 
 @in_a_loop
+async def test_partial_rollouts_start_a_group_for_each_group_s_worth_of_samples_that_ends(stack):
+    async with stack("--rollout-batch-size 3 --partial-rollout") as run:
+        firsts = {}  # of each row; only these are slow
+        run.engine.hold = lambda job: firsts.setdefault(row_of(job.request), job) is job
+        rollout = asyncio.ensure_future(run.manager.sample(0))
+        await until(lambda: len(run.engine.held) == 5)
+        await asyncio.sleep(0.05)
+        assert (len(run.engine.running), len(firsts)) == (5, 5)  # a sixth group would make 7 samples
+        for row in (0, 2, 4):
+            firsts.pop(row).woken.set()
+            firsts[row] = None
+        assert labels((await rollout).groups) == [0, 2, 4]
+        assert labels(run.buffer)[:2] == [1, 3]
+        assert sorted(sample.response_length for sample in run.buffer[0]) == [1, 8]
+
+
+@in_a_loop
+async def test_slow_rewards_do_not_pile_up_groups_in_partial_rollouts(stack):
+    waiting, go = [], asyncio.Event()
+
+    async def reward(sample):
+        waiting.append(sample)
+        return float(await go.wait())
+
+    async with stack(f"--partial-rollout {REWARD}", reward=reward) as run:
+        rollout = asyncio.ensure_future(run.manager.sample(0))
+        await until(lambda: len(waiting) == 12)
+        await asyncio.sleep(0.05)
+        assert len(waiting) == 12
+        go.set()
+        trained = (await rollout).groups + (await run.manager.sample(1)).groups
+        drawn = run.manager.pending.source.sample_group_index
+        assert sorted(labels(trained + run.buffer)) == list(range(drawn))
+
+
+@in_a_loop
 async def test_a_stop_string_may_straddle_two_rollouts(stack):
     async with stack(f"{PARTIAL} --rollout-stop STOP --rollout-max-response-len 12") as run:
         run.engine.next_token = says("abcSTOPdefgh")

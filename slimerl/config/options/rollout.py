@@ -68,7 +68,7 @@ class SamplingOptions(Options):
     over_sampling_batch_size: Positive | None = None
     """Groups started at a time. Those still running when the batch is full are aborted and go back."""
     partial_rollout: bool = False
-    """Keep an aborted group's tokens, and continue from them later."""
+    """Keep the engines full until a batch has finished, and continue the unfinished groups later."""
     mask_offpolicy_in_partial_rollout: bool = False
     """Put no loss on the tokens of earlier rollouts."""
     max_filtered_groups: Positive | None = None

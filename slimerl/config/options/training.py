@@ -74,6 +74,8 @@ class BatchOptions(Options):
     """Pack samples one after another, computing shared prefixes again."""
     keep_zero_advantage_samples: bool = False
     """Also run the samples that cannot add to the gradient."""
+    disable_head_start: bool = False
+    """train.py: train only once a rollout is whole, even if the trainer has GPUs of its own."""
     log_probs_chunk_size: Positive = 2048
     """Tokens whose logits exist at one time."""
 
