@@ -8,7 +8,9 @@ It speaks the vocabulary of tests/tiny.py.
 import argparse
 import asyncio
 import contextlib
+import json
 import random
+import re
 import select
 import subprocess
 import sys
@@ -128,6 +130,10 @@ class ScriptedEngine:
                 self.silent = bool(self.disk_seconds)
                 await asyncio.sleep(self.disk_seconds)
                 self.silent = False
+            case "separate_reasoning":
+                return _separate_reasoning(body["text"], body["reasoning_parser"])
+            case "parse_function_call":
+                return _parse_function_call(body["text"], body["tools"], body.get("tool_call_parser"))
             case "health" | "health_generate":
                 pass
             case _:
@@ -199,6 +205,30 @@ class ScriptedEngine:
             shown = [token for token in shown if token >= len(tiny.SPECIAL)]
         text = decode(shown).partition(matched)[0] if trim and isinstance(matched, str) else decode(shown)
         return {"text": text, "output_ids": tokens, "meta_info": meta}
+
+
+def _separate_reasoning(text, parser):
+    if parser != "qwen3":
+        return _error(500, "no such parser")
+    thought, _, rest = (
+        text.replace("<think>", "").partition("</think>") if "<think>" in text else ("", "", text)
+    )
+    return web.json_response({"reasoning_text": thought, "text": rest})
+
+
+def _parse_function_call(text, tools, parser):
+    if parser != "qwen25":
+        return _error(500, "no such parser")
+    names, calls = [tool["function"]["name"] for tool in tools], []
+    for written in re.findall(r"<tool_call>\n(.*?)\n</tool_call>", text, re.DOTALL):
+        with contextlib.suppress(ValueError):
+            if not isinstance(call := json.loads(written), dict):
+                return _error(500, "the parser raised")
+            if (name := call.get("name")) in names:
+                arguments = json.dumps(call.get("arguments") or {}, ensure_ascii=False)
+                calls.append({"tool_index": names.index(name), "name": name, "parameters": arguments})
+    before, found, _ = text.partition("<tool_call>\n")
+    return web.json_response({"normal_text": before.strip() if found else text, "calls": calls})
 
 
 def _error(status, message):

@@ -14,8 +14,8 @@ import numpy as np
 import simdjson
 from yarl import URL
 
-from slimerl.types.engine import Json, MemoryTag
-from slimerl.types.errors import EngineGone, EngineRefused, EngineUnavailable
+from slimerl.types.engine import Json, MemoryTag, ParsedCalls
+from slimerl.types.errors import EngineGone, EngineRaised, EngineRefused, EngineUnavailable
 from slimerl.types.trainer import TensorInfo
 
 BUCKET: Json = {"load_format": "flattened_bucket", "flush_cache": False}
@@ -23,6 +23,7 @@ SAMPLED_META = ("finish_reason", "weight_version", "prompt_tokens", "cached_toke
 LOG_PROBS = re.compile(rb'"output_token_logprobs":\s*\[')
 # Their entries are [log-prob, id, null], with null for NaN too. This leaves one row of numbers, null as 1e99.
 FLAT = bytes.maketrans(b"[]nul", b"  1e9")
+PARSE_SECONDS = 60
 TRY_SECONDS = 5  # for a call whose failure changes nothing
 
 
@@ -77,7 +78,7 @@ class SGLangClient:
         finally:
             self.control_calls -= control
         if reply.status >= 500 or reply.status in (408, 429):
-            raise EngineUnavailable(problem)
+            raise (EngineRaised if reply.status == 500 else EngineUnavailable)(problem)
         raise EngineRefused(problem, reply.status)
 
     async def generate(self, request: Json, seconds: float | None = None) -> Json:
@@ -85,6 +86,23 @@ class SGLangClient:
 
     async def sample(self, request: Json, seconds: float | None = None) -> Json:
         return await self.call("/generate", request, seconds, partial(_read_sampled, self._parser))
+
+    async def split_reasoning(self, text: str, parser: str) -> tuple[str, str] | None:
+        reply = await self._parse("/separate_reasoning", {"text": text, "reasoning_parser": parser})
+        return None if reply is None else (reply["reasoning_text"] or "", reply["text"] or "")
+
+    async def split_calls(self, text: str, tools: list[Json], parser: str) -> ParsedCalls | None:
+        body = {"text": text, "tools": tools, "tool_call_parser": parser}
+        if (reply := await self._parse("/parse_function_call", body)) is None:
+            return None
+        return reply["normal_text"] or "", [(call["name"], call["parameters"]) for call in reply["calls"]]
+
+    async def _parse(self, route: str, body: Json) -> Json | None:
+        """A parser raises on some texts, which is no fault of the engine."""
+        try:
+            return await self.call(route, body, PARSE_SECONDS)
+        except (EngineRaised, EngineRefused):
+            return None
 
     async def abort(self, rid: str | None) -> None:
         await self.call("/abort_request", {"rid": rid} if rid else {"abort_all": True}, TRY_SECONDS)

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import zlib
 from array import array
 from collections.abc import Hashable
@@ -22,7 +23,7 @@ class PromptSet:
     """With `supervised`, a row is a conversation, and `max_prompt_len` bounds the whole of it.
 
     With `for_plugin`, a plug-in generates, so a prompt may be any value. With no tokenizer, which a dry run
-    may lack, the rows are checked but cannot be drawn.
+    may lack, the rows are checked but cannot be drawn. With `for_agent`, a prompt stays as it is written.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class PromptSet:
         supervised: bool = False,
         for_plugin: bool = False,
         evaluation: bool = False,
+        for_agent: bool = False,
     ) -> None:
         if not options.prompt_data:
             raise UsageError("--prompt-data is required")
@@ -40,9 +42,10 @@ class PromptSet:
         self.rm_types: set[str | None] = set()  # that the rows' metadata name; None for a row that names none
         self.end_token: int | None = None  # that ends a supervised answer
         self._options, self._tokenizer = options, tokenizer
-        self._supervised, self._for_plugin = supervised, for_plugin
+        self._supervised, self._for_plugin, self._for_agent = supervised, for_plugin, for_agent
         keys = [options.input_key, options.label_key, options.metadata_key, options.tool_key]
-        convert = partial(read_record, options, supervised, for_plugin)
+        any_value = for_agent or (for_plugin and not options.apply_chat_template)
+        convert = partial(read_record, options, supervised, any_value)
         self._rows = Rows(options.prompt_data, [key for key in keys if key], convert, evaluation)
         self._too_long: set[int] = set()
         self._dropped_thoughts: dict[int, int] = {}  # by row
@@ -71,10 +74,17 @@ class PromptSet:
         """A new sample, or None if the row is too long."""
         if row not in self._too_long:
             sample = self._build(row)
-            if len(sample.tokens) <= self.max_prompt_len:
+            if self._length(sample) <= self.max_prompt_len:
                 return sample
             self._too_long.add(row)
         return None
+
+    def _length(self, sample: Sample) -> int:
+        """An agent may never send its prompt whole, so that is measured only if the user sets a limit."""
+        if not (self._for_agent and self._options.rollout_max_prompt_len):
+            return len(sample.tokens)
+        text = sample.prompt if isinstance(sample.prompt, str) else json.dumps(sample.prompt, default=str)
+        return len(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _check(self) -> None:
         kinds: dict[tuple[bool, bool, Hashable], int] = {}  # the first row of each kind
@@ -93,7 +103,7 @@ class PromptSet:
             if named and not any(kind[place] for kind in kinds):
                 files = ", ".join(self._options.prompt_data)
                 raise UsageError(f"no row of {files} has a value for {flag(option)} {key!r}")
-        if self._tokenizer is None:
+        if self._tokenizer is None or self._for_agent:
             return
         for row in kinds.values():  # a template that cannot render them fails now
             sample = self._build(row)
@@ -122,7 +132,7 @@ class PromptSet:
             metadata=(record.metadata or {}) | ({"tools": record.tools} if record.tools else {}),
             apply_chat_template_kwargs=copy.deepcopy(options.apply_chat_template_kwargs),
         )
-        if record.raw:
+        if record.raw or self._for_agent:
             return sample
         if isinstance(record.prompt, str) and not options.apply_chat_template:
             sample.tokens = encode_prompt(tokenizer, record.prompt, templated=False)

@@ -23,7 +23,7 @@ class Record(NamedTuple):
 
 
 def read_record(
-    options: DataOptions, supervised: bool, for_plugin: bool, row: dict[str, Any], padded: bool
+    options: DataOptions, supervised: bool, any_value: bool, row: dict[str, Any], padded: bool
 ) -> Record:
     key, raw = options.input_key, False
     if (prompt := lookup(row, key)) is None:
@@ -31,7 +31,7 @@ def read_record(
     try:
         prompt = _prompt(key, prompt, padded)
     except BadRow:
-        if not for_plugin or options.apply_chat_template:
+        if not any_value:
             raise
         raw = True
 

@@ -7,7 +7,7 @@ of a conversation gets a marker, and the forms are tried in turn until every mar
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,18 +34,19 @@ class Fitted:
     messages: list[Message]
     lost: list[str]  # what no form could show
     dropped_thoughts: int  # of turns before the last user message, which many templates leave out on purpose
+    forms: tuple[Form, ...]  # that gave these messages
 
 
-def fit(template: Template, messages: list[Message]) -> Fitted:
-    """Raises the template's own error if it takes no form."""
-    forms = [form for form in FORMS if form(messages) != messages]
+def fit(template: Template, messages: list[Message], allowed: Sequence[Form] = ()) -> Fitted:
+    """Tries the `allowed` forms, or else all. Raises the template's own error if it takes none."""
+    forms = [form for form in allowed or FORMS if form(messages) != messages]
     outcomes, errors = [], []
     for chosen in (each for n in range(len(forms) + 1) for each in itertools.combinations(forms, n)):
         candidate = messages
         for form in chosen:
             candidate = form(candidate)
         try:
-            outcomes.append(_examine(template, candidate))
+            outcomes.append(_examine(template, candidate, chosen))
         except Exception as error:  # a template is a program, and may raise anything
             errors.append(error)
             continue
@@ -62,7 +63,7 @@ def has_thought(message: Message) -> bool:
     return message["role"] == "assistant" and (written or any(map(message.get, THOUGHT_KEYS)))
 
 
-def _examine(template: Template, messages: list[Message]) -> Fitted:
+def _examine(template: Template, messages: list[Message], forms: tuple[Form, ...]) -> Fitted:
     parts: list[tuple[str, bool]] = []  # by marker: what it marks, and whether it may be left out
 
     def mark(text: str, what: str, optional: bool = False) -> str:
@@ -95,7 +96,7 @@ def _examine(template: Template, messages: list[Message]) -> Fitted:
     written = "".join(message.get("content") or "" for message in messages)  # a tool may echo its arguments
     if any(text.count(x) > written.count(x) for message in messages for x in _garbled_arguments(message)):
         lost.append("the arguments of a tool call as JSON")
-    return Fitted(messages, lost, dropped_thoughts)
+    return Fitted(messages, lost, dropped_thoughts, forms)
 
 
 def _garbled_arguments(message: Message) -> Iterator[str]:
@@ -138,13 +139,8 @@ def _thoughts_hidden(messages: list[Message]) -> list[Message]:
     ]
 
 
-FORMS: tuple[Form, ...] = (
-    _arguments_as_objects,
-    _arguments_as_text,
-    _null_beside_calls,
-    _developer_as_system,
-    _thoughts_hidden,
-)
+MESSAGE_FORMS = (_arguments_as_objects, _arguments_as_text, _null_beside_calls, _developer_as_system)
+FORMS: tuple[Form, ...] = (*MESSAGE_FORMS, _thoughts_hidden)
 
 
 def _last_question(messages: list[Message]) -> int:

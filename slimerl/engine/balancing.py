@@ -38,9 +38,9 @@ def choose_moves(engines: list[Engine], flights: Collection[Flight], length: int
     if length < WORTH_MOVING or not _uneven(loads):
         return
     for flight in flights:
-        if flight.reply and flight.reply.destination in loads and flight.engine in loads:
-            loads[flight.engine] -= 1
-            loads[flight.reply.destination] += 1
+        destination = flight.reply.destination if flight.reply else None
+        if destination and destination in loads and flight.engine in loads:
+            loads.update({flight.engine: -1, destination: 1})
     while _uneven(loads):
         (busiest, _), *_, (idlest, _) = loads.most_common()
         chosen = next((each for each in flights if each.engine is busiest and _movable(each, length)), None)

@@ -48,6 +48,8 @@ class Dispatcher:
         concurrency = config.engine.sglang_server_concurrency
         self._slots = {engine: asyncio.Semaphore(concurrency) for engine in pool.engines}
         self._places = concurrency * len(pool.engines)  # for more trajectories
+        if config.agent.name:  # an agent in its environment takes up no engine
+            self._places = config.agent.max_concurrent_episodes
         self._door, self._place_freed = asyncio.Lock(), asyncio.Event()
         self._booked = dict.fromkeys(pool.engines, 0)
         self._in_flight: dict[str, Flight] = {}

@@ -14,7 +14,7 @@ from slimerl.engine.health import Health, State
 from slimerl.engine.warmup import check_model, check_settings, expected_requests, warm_up, warm_up_samplers
 from slimerl.plan.plan import EnginePlan, Plan
 from slimerl.system.concurrency import now, together
-from slimerl.types.engine import KEY_VARIABLE, EngineClient, connect
+from slimerl.types.engine import KEY_VARIABLE, EngineClient, Json, connect
 from slimerl.types.errors import EngineGone, EngineRefused, EngineUnavailable, SlimerlError, UsageError, log
 from slimerl.types.sample import Sample
 
@@ -41,6 +41,7 @@ class Engine:
     health: Health
     client: EngineClient = field(init=False)  # a new one for each life
     ranks: int = 1
+    settings: Json = field(default_factory=dict)  # its own account of them
     max_input: int = 0
     seeded: bool = False  # it draws by each request's sampling_seed, and takes 42 for one that has none
     probes: list[Sample] = field(default_factory=list)  # sampled from its current weights
@@ -142,7 +143,7 @@ class EnginePool:
         deadline, last = now() + seconds, ""
         while (left := deadline - now()) > 0:
             try:
-                info = await engine.client.server_info(left)
+                engine.settings = info = await engine.client.server_info(left)
                 engine.ranks = info["tp_size"] * info.get("pp_size", 1)
                 engine.max_input = info.get("max_req_input_len") or self.plan.max_context
                 engine.seeded = bool(info.get("enable_deterministic_inference"))

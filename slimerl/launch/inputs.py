@@ -6,12 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from slimerl.agents.runner import check_agent
 from slimerl.compat.args import plugin_args
 from slimerl.compat.hooks import buffer_filter, make_hooks
-from slimerl.compat.plugins import check_plugin, check_plugins, hook
+from slimerl.compat.plugins import check_plugin, check_plugins, hook, load_function
 from slimerl.config.eval_sets import EvalSet, eval_sets
 from slimerl.config.hub import local_folder
 from slimerl.config.options import Config
+from slimerl.data.chat_format import TemplateFormat
 from slimerl.data.dumps import load_dump
 from slimerl.data.prompts import PromptSet, overlap
 from slimerl.data.source import PromptSource
@@ -63,12 +65,16 @@ def read_inputs(config: Config, plan: Plan) -> Inputs:
         tokenizer = load_tokenizer(str(folder))
     supervised = plan.source == "supervised"
     own_generation = bool(config.changed() & {"custom_generate_function_path", "rollout_function_path"})
+    if for_agent := bool(config.agent.name and plan.generation):
+        check_agent(config.agent, load_function)
+        if tokenizer:
+            TemplateFormat(tokenizer, config.data.apply_chat_template_kwargs, frozenset())
     longest = plan.model.longest_context
     room = plan.max_context if supervised else min(plan.max_context - 1, longest - ENGINE_MARGIN)
     prompts = None
     if reads_prompts:
         limit = min(config.data.rollout_max_prompt_len or room, room)
-        prompts = PromptSet(config.data, tokenizer, limit, supervised, for_plugin=own_generation)
+        prompts = PromptSet(config.data, tokenizer, limit, supervised, own_generation, for_agent=for_agent)
         if plan.source == "engines":
             _check_reward(config, prompts, "--label-key")
 
@@ -84,7 +90,9 @@ def read_inputs(config: Config, plan: Plan) -> Inputs:
         limit = spec.max_context_len - 1 if spec.max_context_len else room
         for_plugin = own_generation or bool(spec.custom_generate_function_path)
         limit = min(spec.max_prompt_len or limit, limit)
-        held_out = PromptSet(spec.data, tokenizer, limit, for_plugin=for_plugin, evaluation=True)
+        held_out = PromptSet(
+            spec.data, tokenizer, limit, False, for_plugin, True, for_agent and not for_plugin
+        )
         _check_reward(config, held_out, f"label_key for the evaluation set {spec.name}", spec)
         sets.append((spec, held_out))
         if prompts and (shared := overlap(prompts, held_out)):
@@ -150,6 +158,8 @@ def _check_reward(config: Config, prompts: PromptSet, label_option: str, spec: E
         if kind:
             check_builtin(kind, config.reward)
         if "custom_generate_function_path" in changed:  # it may set the reward or the label itself
+            continue
+        if not kind and config.agent.name:
             continue
         if not kind and not config.algorithm.use_opd:
             raise UsageError("no reward is set: give --rm-type or --custom-rm-path")

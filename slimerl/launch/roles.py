@@ -21,6 +21,7 @@ from slimerl.loops.run import Run
 from slimerl.plan.plan import TrainerSetup
 from slimerl.rewards.failures import Failures
 from slimerl.rewards.scorer import Scorer
+from slimerl.rollout.agent_episode import serve_agent
 from slimerl.rollout.context import Context
 from slimerl.rollout.manager import RolloutManager
 from slimerl.system.concurrency import together
@@ -77,7 +78,8 @@ async def start_roles(
     if dispatcher:
         await _first_update(dispatcher.pool, colocation, start.weights.get("policy") == inputs.hf_folder)
 
-    rollouts = RolloutManager(_context(stack, inputs, pending, dispatcher), inputs.prompts, progress, logger)
+    context = await _context(stack, inputs, pending, dispatcher)
+    rollouts = RolloutManager(context, inputs.prompts, progress, logger)
     checkpoints = None
     if ranks and (config.checkpoint.save or config.checkpoint.save_hf):
         spared = {start.weights[role].resolve() for role in start.weights.keys() - start.resumed}
@@ -125,7 +127,7 @@ async def _first_update(pool: EnginePool, colocation: Colocation, from_hf_checkp
         raise SlimerlError(f"{engine.name} did not take the first weights: it {ending}")
 
 
-def _context(
+async def _context(
     stack: AsyncExitStack, inputs: Inputs, pending: PendingGroups, dispatcher: Dispatcher | None
 ) -> Context:
     config, plan, hooks, teacher = inputs.config, inputs.plan, inputs.hooks, None
@@ -137,9 +139,12 @@ def _context(
     if plan.generation and plan.generation.remote_teacher:
         teacher = Teacher(str(config.reward.rm_url), config.engine)
         stack.push_async_callback(teacher.client.close)
-    failures = Failures("a generate function", "a response", config.reward.max_failed_share)
+    failures, run_agent = Failures("a generate function", "a response", config.reward.max_failed_share), None
+    if dispatcher and config.agent.name:
+        failures = Failures("the agent", "through its episode", config.reward.max_failed_share)
+        run_agent = (await stack.enter_async_context(serve_agent(config, hooks, dispatcher))).episode
     shared = (config, plan, hooks, asyncio.get_running_loop(), pending, inputs.eval_sets, dispatcher, teacher)
     sampling, path = sampling_params(config.sampling), config.plugins.custom_generate_function_path
-    Context.of_the_run = context = Context(*shared, scorer, failures, sampling, path)
+    Context.of_the_run = context = Context(*shared, scorer, failures, sampling, path, run_agent)
     stack.callback(setattr, Context, "of_the_run", None)
     return context

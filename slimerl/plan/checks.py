@@ -33,7 +33,15 @@ EXCLUDES = (
     ("custom_convert_samples_to_train_data_path", "custom_reward_post_process_path"),
     ("lr_warmup_iters", "lr_warmup_fraction"),
     ("eval_prompt_data", "eval_config"),
+    ("agent_function_path", "agent_command"),
 )
+AGENTS = ("agent_function_path", "agent_command")
+# Options that cannot be used with an agent, and why.
+NOT_WITH_AGENTS = {
+    "partial_rollout": "an agent's state cannot be saved",
+    "custom_generate_function_path": "the agent generates",
+    "rollout_function_path": "the agent generates",
+}
 # An option, and the values of --loss-type that it needs.
 LOSS_TYPES = {
     "custom_loss_function_path": ("custom_loss",),
@@ -52,6 +60,7 @@ IDLE_WITHOUT = {
     "save_interval": "save save_hf",
     "async_save keep_last_checkpoints no_save_optim": "save",
     "mask_offpolicy_in_partial_rollout": "partial_rollout",
+    "agent": " ".join(AGENTS),
     "max_filtered_groups": "dynamic_sampling_filter_path",
     "tis_clip tis_clip_low": "use_tis custom_tis_function_path",
     "overlap_cpu_optimizer_d2h_h2d": "optimizer_cpu_offload",
@@ -102,6 +111,8 @@ def idle_options(config: Config) -> Iterator[tuple[str, str]]:
     local = config.reward.rm_type and not config.reward.rm_type.endswith("remote_rm")
     if local and not changed & {"use_opd", *PLUGINS_OF_SAMPLES, "eval_config"}:
         yield "--rm-type is not remote_rm, unless a row's metadata says so", "rm_url"
+    if config.agent.name:
+        yield "an agent gets each prompt as it is written", "apply_chat_template"
     if config.batch.num_rollout is not None:
         yield "--num-rollout is given", "num_epoch"
     if config.optimizer.lr_is_constant:
@@ -121,6 +132,11 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
     for one, other in EXCLUDES:
         if {one, other} <= changed:
             yield f"{flag(one)} and {flag(other)} exclude each other"
+    for agent in changed.intersection(AGENTS):
+        for name in changed & NOT_WITH_AGENTS.keys():
+            yield f"{flag(agent)} and {flag(name)} exclude each other: {NOT_WITH_AGENTS[name]}"
+        if config.reward.rm_type == "deepscaler" and "reasoning-parser" in config.server_flags:
+            yield "--rm-type deepscaler looks for </think>, which the reasoning parser removes; use math"
     for name, allowed in LOSS_TYPES.items():
         if name in changed and config.algorithm.loss_type not in allowed:
             yield f"{flag(name)} needs --loss-type {' or '.join(allowed)}"

@@ -12,6 +12,7 @@ from slimerl.plan.server_flags import whole_number
 from slimerl.types.errors import UsageError
 
 USUAL_PROMPT = 1024  # tokens that the memory estimate assumes without --rollout-max-prompt-len
+PARSER_FLAGS = {"tool-call-parser", "reasoning-parser"}
 
 SAMPLE_HOOKS = (
     "custom_generate_function_path dynamic_sampling_filter_path rollout_sample_filter_path "
@@ -25,7 +26,7 @@ TRAINER_HOOKS = (
 )
 # Options by what reads them. A section's name stands for all of its options.
 OF_ENGINES = (
-    "evaluation engine weights colocate eval_function_path custom_eval_rollout_log_function_path "
+    "evaluation agent engine weights colocate eval_function_path custom_eval_rollout_log_function_path "
     "custom_update_weight_post_write_path engine_start_timeout rollout_health_check_interval "
     "rollout_health_check_timeout rollout_health_check_first_wait"
 )
@@ -191,7 +192,8 @@ def _note_unused(mode: Mode) -> None:
         notes.unused("this mode has no engine", f"{OF_OWN_ENGINES} {OF_ENGINES}", but=exports)
     elif mode.external:
         notes.unused("the engines are external", OF_OWN_ENGINES)
-    if config.server_flags and not layout.engines:
+    read_by_us = PARSER_FLAGS if mode.external and config.agent.name else set()
+    if config.server_flags.keys() - read_by_us and not layout.engines:
         notes.add("--sglang-* flags: not used, as this run starts no engine")
     if mode.source == "replay":
         notes.unused("this is a replay", f"{OF_PROMPTS} {OF_GENERATION}")

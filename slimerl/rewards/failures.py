@@ -1,17 +1,25 @@
-"""Counts the rewards or generate functions that gave nothing, and tells a broken one from an unlucky one."""
+"""Counts the rewards, generate functions or agents that gave nothing, and tells broken from unlucky."""
 
 import copy
 import traceback
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from slimerl.rewards.remote import RemoteError
 from slimerl.rewards.worker import RewardTimeout
 from slimerl.system.concurrency import exits_as_errors
-from slimerl.types.errors import CallFailed, EnginesFailed, PluginExited, SlimerlError, UsageError, log
+from slimerl.types.errors import (
+    CallFailed,
+    EnginesFailed,
+    EpisodeFailed,
+    PluginExited,
+    SlimerlError,
+    UsageError,
+    log,
+)
 
 # Failures in a row that stop the run.
 AT_THE_START = 8
@@ -29,8 +37,8 @@ class _History:
     running: int = 0
     streak: int = 0
     worked: bool = False
-    failed: bool = False
     timed_out: bool = False
+    causes: set[str] = field(default_factory=set)  # that were shown
 
 
 class Failures:
@@ -43,7 +51,8 @@ class Failures:
             Counter[str](),
             Counter[str](),
         )  # since they were last taken; and judged
-        self._last = deque([""], maxlen=1)  # cause
+        self._causes = Counter[str]()  # in the whole run; only agents' failures have any
+        self._examples: dict[str, str] = {}  # the last failure of each cause
 
     def apart(self) -> Self:
         """A view with counts of its own, since rollouts and evaluations overlap. The limits stay shared."""
@@ -78,12 +87,15 @@ class Failures:
         """A reward returned None or NaN."""
         self._counts["empty"] += 1
 
+    def count_of(self, cause: str) -> float:
+        return self._counts[cause]
+
     def take_counts(self) -> tuple[int, int]:
         """Time-outs and failures. Called after a rollout, when a share of them is too large or not."""
         counts = self._counts.copy()
         self._counts.clear()
         if counts["raised"] and not counts["worked"]:
-            raise KeepsFailing(f"no sample got {self._product}. The last failure was of {self._last[0]}")
+            raise KeepsFailing(f"no sample got {self._product}. {self._blame()}")
         self._unjudged.update(counts)
         failed = self._unjudged["failed"]
         if (total := failed + self._unjudged["worked"] + self._unjudged["timeouts"]) >= ENOUGH_TO_JUDGE:
@@ -91,26 +103,35 @@ class Failures:
             if failed > self._largest_share * total:
                 raise KeepsFailing(
                     f"{self._kind} failed for {failed} of {total} samples, above --max-failed-share "
-                    f"{self._largest_share:g}. The last failure was of {self._last[0]}"
+                    f"{self._largest_share:g}. {self._blame()}"
                 )
         return counts["timeouts"], counts["failed"] + counts["empty"]
 
     def _fail(self, name: str, samples: int, error: Exception) -> None:
         history = self._histories[name]
         explained = isinstance(error, CallFailed | RemoteError | PluginExited)
-        cause = str(error) if explained else "".join(traceback.format_exception(error))
-        self._last.append(f"{name}:\n{cause.rstrip()}")
-        self._counts["failed"] += samples
-        self._counts["raised"] += not isinstance(error, RemoteError)
-        if not history.failed:
+        text = str(error) if explained else "".join(traceback.format_exception(error))
+        cause, example = error.cause if isinstance(error, EpisodeFailed) else "", f"{name}:\n{text.rstrip()}"
+        self._examples[cause] = example
+        self._causes[cause] += samples
+        self._counts.update({"failed": samples, cause: samples, "raised": not isinstance(error, RemoteError)})
+        if cause not in history.causes:
             log.warning(
                 f"{self._kind.capitalize()} failed, so its sample is not trained. "
-                f"Later failures are counted. {self._last[0]}"
+                f"Later failures are counted. {example}"
             )
-        history.failed = True
-        history.streak += 1
+        elif cause:
+            log.debug(example)
+        history.causes.add(cause)
+        history.streak += cause != "timeout"  # those of a rollout all come at its end
         limit = ONCE_IT_HAS_WORKED if history.worked else AT_THE_START
         if history.streak >= (limit if history.running == 1 else WHILE_OTHERS_RUN):
-            raise KeepsFailing(
-                f"{self._kind} failed {history.streak} times in a row. {self._last[0]}"
-            ) from None
+            told = self._blame() if cause else example
+            raise KeepsFailing(f"{self._kind} failed {history.streak} times in a row. {told}") from None
+
+    def _blame(self) -> str:
+        ((cause, count),) = self._causes.most_common(1)
+        if not cause:
+            return f"The last failure was of {self._examples[cause]}"
+        share = f"{count} of {self._causes.total()} failures"
+        return f"The commonest cause is {cause}, with {share}. The last was of {self._examples[cause]}"

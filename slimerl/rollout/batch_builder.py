@@ -53,10 +53,16 @@ def rewarded(samples: list[Sample], config: Config, hooks: Hooks, context: int) 
         samples, raw, final = hooks.final_rewards(samples)
     else:
         raw = final = [s.score(config.reward.reward_key) if options.uses_advantages else 0 for s in samples]
-    limit = config.sampling.rollout_max_response_len or 0
-    rooms = (min(limit, context - len(s.tokens) + s.response_length) for s in samples)
-    penalties = [overlong_penalty(s.response_length, n, options) for s, n in zip(samples, rooms, strict=True)]
+    penalties = [overlong_penalty(*_length_and_room(sample, config, context), options) for sample in samples]
     shaped, given = (np.array(rewards, float) - penalties for rewards in (raw, final))  # None becomes NaN
     valid = np.flatnonzero(np.isfinite(shaped) & np.isfinite(given))
     final = given[valid].tolist() if hooks.final_rewards else []
     return [samples[i] for i in valid], shaped[valid].tolist(), final
+
+
+def _length_and_room(sample: Sample, config: Config, context: int) -> tuple[int, int]:
+    """An agent's pieces share one budget, which only what the model sampled counts against."""
+    if sample.episode:
+        return sample.episode["sampled_tokens"], sample.episode["budget"] or 0
+    limit = config.sampling.rollout_max_response_len or 0
+    return sample.response_length, min(limit, context - len(sample.tokens) + sample.response_length)

@@ -9,8 +9,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from slimerl.types.errors import EpisodeFailed
+
 if TYPE_CHECKING:  # so that `import slimerl` stays quick
     from asyncio import AbstractEventLoop
+    from collections.abc import Awaitable, Callable
 
     from slimerl.config.eval_sets import EvalSet
     from slimerl.config.options import Config
@@ -22,6 +25,7 @@ if TYPE_CHECKING:  # so that `import slimerl` stays quick
     from slimerl.rewards.failures import Failures
     from slimerl.rewards.scorer import Scorer
     from slimerl.types.hooks import Hooks
+    from slimerl.types.sample import Group, Sample
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,10 @@ class Context:
     teacher: Teacher | None
     # These narrow, from the run to a rollout or an evaluation set, to a group, and to a trajectory.
     scorer: Scorer
-    failures: Failures  # of generate functions
+    failures: Failures  # of generate functions, or of agents
     sampling: dict[str, Any]
     generate_path: str | None
+    run_agent: Callable[[Sample, Context], Awaitable[Group]] | None = None
     arrays: bool = False  # only our code will read the samples, so their tokens need not become lists
     evaluation: bool = False
     eval_set: EvalSet | None = None
@@ -52,6 +57,10 @@ class Context:
         return (self.eval_set and self.eval_set.max_context_len) or self.plan.max_context
 
     @property
+    def reward_key(self) -> str | None:
+        return self.eval_set.reward_key if self.eval_set else self.config.reward.reward_key
+
+    @property
     def aborted(self) -> bool:
         return bool(self.requests and self.requests.aborted.is_set())
 
@@ -60,7 +69,10 @@ class Context:
 
     def take_failures(self) -> dict[str, float]:
         """Raises if too many calls failed."""
-        return {"rollout/generate_failures": self.failures.take_counts()[1]} | self.scorer.take_metrics()
+        causes = EpisodeFailed.CAUSES if self.run_agent else ()
+        metrics = {f"rollout/episode/failed/{cause}": self.failures.count_of(cause) for cause in causes}
+        metrics["rollout/generate_failures"] = self.failures.take_counts()[1]
+        return metrics | self.scorer.take_metrics()
 
 
 CONTEXT: ContextVar[Context] = ContextVar("context")

@@ -104,6 +104,8 @@ async def generate_trajectory(sample: Sample, context: Context, slot: int | None
     """Its pieces. Most trajectories have one. `slot` is its place in its group."""
     sample.origin, dispatcher, sampling = None, context.dispatcher, context.sampling
     assert dispatcher
+    if context.run_agent and not (sample.generate_function_path or context.generate_path):
+        return await context.run_agent(sample, context)
     if dispatcher.seeded and sampling.get("sampling_seed") is None and slot is not None:
         sampling = sampling | {"sampling_seed": context.config.data.rollout_seed + slot}
     if not (path := sample.generate_function_path or context.generate_path):

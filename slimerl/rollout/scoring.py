@@ -11,15 +11,25 @@ from slimerl.types.sample import Sample, Status
 async def score(context: Context, samples: list[Sample]) -> None:
     """Of one group under --group-rm, or else of one trajectory's pieces."""
     if context.eval_set:
-        await _reward(context, samples, context.eval_set.reward_key)
+        await _reward_once(context, samples)
         return
     work = list(map(context.teacher.score, samples)) if context.teacher else []
     if context.config.algorithm.pure_distillation:
         for sample in samples:
             sample.reward = 0.0
     else:
-        work.append(_reward(context, samples, context.config.reward.reward_key))
+        work.append(_reward_once(context, samples))
     await (work[0] if len(work) == 1 else together(work))
+
+
+async def _reward_once(context: Context, samples: list[Sample]) -> None:
+    """An agent's episode is scored on its last piece, which holds its last reply."""
+    last = {sample.rollout_id: sample for sample in samples if sample.episode}
+    await _reward(
+        context, [s for s in samples if not s.episode or s is last[s.rollout_id]], context.reward_key
+    )
+    for sample in (sample for sample in samples if sample.episode):
+        sample.reward = last[sample.rollout_id].reward
 
 
 async def _reward(context: Context, samples: list[Sample], key: str | None) -> None:

@@ -7,6 +7,7 @@ MASK = "**********"
 USER = re.compile(r"(?<=://)(?![\w.-]*(:\d+)?[/?])\S{1,1024}@")  # a password may hold any character
 QUERY = re.compile(r"""((?:://[^\s?]{1,2048}|/[\w.~-]{0,256})\?)([^\s'"]+)""")
 SECRET_NAME = re.compile(r"password|secret|credential|extra_config|(^|_)(auth|api|access|hf)_(key|token)$")
+SECRET_WORD = re.compile(r"""(?i)((?:key|token|secret|password)(?:=|\s+))("[^"]*"|'[^']*'|\S+)""")
 
 
 def masked(text: str) -> str:
@@ -19,6 +20,8 @@ def masked_options(options: dict[str, Any]) -> dict[str, Any]:
     def hide(name: str, value: Any) -> Any:
         if name == "train_env_vars" and isinstance(value, dict):
             return dict.fromkeys(value, MASK)
+        if name == "agent_command" and isinstance(value, str):
+            value = SECRET_WORD.sub(rf"\g<1>{MASK}", value)
         if value and SECRET_NAME.search(name):
             return MASK
         if isinstance(value, list):

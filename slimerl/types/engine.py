@@ -12,6 +12,7 @@ CLIENT = "slimerl_sglang.client:SGLangClient"
 KEY_VARIABLE = "SLIMERL_ENGINE_KEY"  # if set, the server refuses every call that lacks this key
 
 type Json = dict[str, Any]
+type ParsedCalls = tuple[str, list[tuple[str, str]]]  # the text beside them; each one's name and arguments
 type MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]
 
 
@@ -23,6 +24,9 @@ class EngineClient(Protocol):
 
     async def generate(self, request: Json, seconds: float | None = None) -> Json: ...
     async def sample(self, request: Json, seconds: float | None = None) -> Json: ...  # with bare log_probs
+    # These two give None if the parser fails on the text.
+    async def split_reasoning(self, text: str, parser: str) -> tuple[str, str] | None: ...
+    async def split_calls(self, text: str, tools: list[Json], parser: str) -> ParsedCalls | None: ...
     async def abort(self, rid: str | None) -> None: ...  # None aborts all
     async def flush(self) -> None: ...  # waits until the engine is idle, and empties its prefix cache
     async def check_health(self, busy: bool, seconds: float) -> None: ...

@@ -41,6 +41,10 @@ class EngineGone(EngineUnavailable):
     """Nothing listens at its address."""
 
 
+class EngineRaised(EngineUnavailable):
+    """Its handler of the request raised an exception."""
+
+
 class EngineRefused(SlimerlError):
     """The engine understood the request and refused it: asking again will not help."""
 
@@ -51,6 +55,16 @@ class EngineRefused(SlimerlError):
 
 class CallFailed(Exception):
     """A reward or a generate function failed, or its process died. The message holds the traceback."""
+
+
+class EpisodeFailed(CallFailed):
+    """An agent gave no trajectory to train on. `output` is the end of what it printed."""
+
+    CAUSES = ("crash", "timeout", "no_reward", "no_call")
+
+    def __init__(self, cause: str, message: str, output: str) -> None:
+        super().__init__(f"{message}. The end of its output:\n{output}" if output else message)
+        self.cause, self.output = cause, output
 
 
 class PluginExited(SlimerlError):

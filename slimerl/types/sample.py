@@ -82,6 +82,7 @@ class Sample:
     engine: str | None = None  # the last one to generate for it
     open_turn: int = 0  # tokens at its end of a model turn that was cut off
     origin: dict[str, Any] | None = None  # between partial rollouts: the sample as it was drawn
+    episode: dict[str, Any] | None = None  # an agent's calls, branches, output and so on, in each piece
 
     @property
     def prompt_tokens(self) -> list[int]:

@@ -139,3 +139,40 @@ def test_text_that_looks_like_log_probs_and_a_log_prob_of_nan_are_read_as_they_a
     assert (read["text"], list(read["output_ids"])) == (text, [151000, 4, 5])
     assert list(read["meta_info"].pop("log_probs")) == pytest.approx([-1.5e-07, math.nan, 0], nan_ok=True)
     assert read["meta_info"] == meta
+
+
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+CALL = '<tool_call>\n{"name": "f", "arguments": {"x":1.50}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("text", "parser", "parsed"),
+    [
+        ("Hello", "qwen25", ("Hello", [])),
+        (f"Look.\n{CALL}\n{CALL}", "qwen25", ("Look.", [("f", '{"x": 1.5}')] * 2)),
+        (CALL.replace('"f"', '"unknown"'), "qwen25", ("", [])),
+        (CALL.replace("}}", "}"), "qwen25", ("", [])),
+        (CALL[:-5], "qwen25", ("", [])),
+        ("<tool_call>\n5\n</tool_call>", "qwen25", None),
+        ("Hello", "no-such-parser", None),
+    ],
+)
+@in_a_loop
+async def test_the_tool_parser_drops_or_fails_on_what_it_cannot_read(connect, text, parser, parsed):
+    async with connect() as client:
+        assert await client.split_calls(text, TOOLS, parser) == parsed
+
+
+@pytest.mark.parametrize(
+    ("text", "parser", "parsed"),
+    [
+        ("<think>\na\n</think>\n\nb", "qwen3", ("\na\n", "\n\nb")),
+        ("<think>cut off", "qwen3", ("cut off", "")),
+        ("a</think>b", "qwen3", ("", "a</think>b")),
+        ("Hello", "no-such-parser", None),
+    ],
+)
+@in_a_loop
+async def test_the_reasoning_parser_needs_the_opening_tag(connect, text, parser, parsed):
+    async with connect() as client:
+        assert await client.split_reasoning(text, parser) == parsed

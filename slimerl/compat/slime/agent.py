@@ -1,5 +1,3 @@
 """slime's agent harness has no stand-in."""
 
-raise ImportError(
-    "slime.agent has no stand-in; write the agent as a --custom-generate-function-path with slimerl.Episode"
-)
+raise ImportError("slime.agent has no stand-in; give the agent to --agent-function-path or --agent-command")

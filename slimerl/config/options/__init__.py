@@ -7,6 +7,7 @@ from pydantic.fields import FieldInfo
 
 from slimerl.config.options.base import Options
 from slimerl.config.options.rollout import (
+    AgentOptions,
     DataOptions,
     EngineOptions,
     EvalOptions,
@@ -39,6 +40,7 @@ class Config(Options):
     batch: BatchOptions
     sampling: SamplingOptions
     reward: RewardOptions
+    agent: AgentOptions
     algorithm: AlgorithmOptions
     optimizer: OptimizerOptions
     evaluation: EvalOptions

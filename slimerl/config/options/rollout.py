@@ -96,6 +96,32 @@ class RewardOptions(Options):
     """Processes for CPU-bound rewards. Default: half the cores, at most 16."""
 
 
+class AgentOptions(Options):
+    """Agents (any client of OpenAI's or Anthropic's API)"""
+
+    agent_function_path: str | None = None
+    """Runs one episode, in a process of its own: async (task) -> reward."""
+    agent_command: Annotated[str, Field(pattern=r"\S")] | None = None
+    """Shell command for one episode. It reads the task from stdin, and prints the reward last."""
+    episode_timeout: PositiveFloat = 3600.0
+    """Seconds after which an agent is killed, with all that it started. Its episode is not trained."""
+    max_episode_calls: Positive = 256
+    """Calls to the model in one episode. A further one is refused."""
+    max_concurrent_episodes: Positive = 1024
+    """Agents that run at once."""
+    agent_host: str = "127.0.0.1"
+    """Where agents reach the model."""
+    agent_port: Count = 0
+    """Its port. Default: a free one."""
+
+    @property
+    def name(self) -> str | None:
+        """The agent as its flag gives it, or None if the run has none."""
+        if self.agent_command:
+            return "--agent-command"  # whose words may hold a secret
+        return self.agent_function_path and f"--agent-function-path {self.agent_function_path}"
+
+
 class EvalOptions(Options):
     """Evaluation"""
 

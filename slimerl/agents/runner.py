@@ -1,0 +1,178 @@
+"""Runs the user's agent for one episode, in a process of its own, and tells how it ended."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import pickle
+import shlex
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from yarl import URL
+
+from slimerl.agents import worker
+from slimerl.agents.worker import Task, client_variables
+from slimerl.config.options import AgentOptions
+from slimerl.system.concurrency import in_thread
+from slimerl.types.engine import KEY_VARIABLE
+from slimerl.types.errors import EpisodeFailed, UsageError
+
+LOAD_SECONDS = 600.0  # to import the agent's module
+END_SECONDS = 30.0  # for its processes to be killed
+SHOWN_CHARACTERS = 2000
+HIDDEN_VARIABLES = (KEY_VARIABLE, "ANTHROPIC_AUTH_TOKEN")
+UNREACHABLE = "http://127.0.0.1:0"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reward: Any  # a number, a dict or None
+    output: str  # the end of what it printed
+
+
+class AgentRunner:
+    """`load` finds a function by its path. `url` is the endpoint's, without /v1."""
+
+    def __init__(self, options: AgentOptions, load: Callable[[str], Any], url: str = UNREACHABLE) -> None:
+        self._options, self._load, self._url = options, load, url
+        self._process: subprocess.Popen[bytes] | None = None
+        self._forking = asyncio.Lock()
+
+    def start(self) -> None:
+        """Returns once the agent is imported. Blocks."""
+        self.close()
+        options = self._options
+        self._control, control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with control:
+            code = f"import sys; sys.path[:] = sys.argv[1:]; import {worker.__name__} as worker"
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-u",
+                    "-c",
+                    f"{code}; worker.serve({control.fileno()})",
+                    *map(str, sys.path),
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[control.fileno()],
+                start_new_session=True,
+                env=_environment(self._url),
+            )
+        self._control.settimeout(LOAD_SECONDS)
+        try:
+            self._control.send(pickle.dumps((self._load, options.agent_function_path, options.agent_command)))
+            answer = self._control.recv(1 << 16).decode(errors="replace") or "its process died"
+        except OSError as error:
+            answer = str(error)
+        if answer != "\0":
+            self.close()
+            raise UsageError(f"{options.name} cannot be loaded: {answer.rstrip()}")
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            self._control.close()
+            process.kill()  # not its group: the supervisors have their agents to kill
+            process.wait()
+
+    async def run(self, task: Task, on_start: Callable[[], None] = lambda: None) -> Outcome:
+        """Raises EpisodeFailed. However it ends, none of the agent's processes is left."""
+        reader, writer = await self._fork()
+        seconds = self._options.episode_timeout
+        report = asyncio.ensure_future(_read_report(reader))
+        try:
+            on_start()
+            content = pickle.dumps(task)
+            writer.write(struct.pack("!i", len(content)) + content)  # as multiprocessing frames a message
+            in_time, _ = await asyncio.wait([report], timeout=seconds)
+        finally:
+            with contextlib.suppress(OSError):
+                writer.write_eof()
+            try:
+                await asyncio.wait([report], timeout=END_SECONDS)
+            finally:
+                report.cancel()
+                writer.close()
+        ended = report.result() if report.done() and not report.cancelled() else {}
+        output = "\n".join(filter(None, (_tail(ended.get(name, "")) for name in ("stdout", "stderr"))))
+        if not in_time:
+            raise EpisodeFailed("timeout", f"it ran past --episode-timeout {seconds:g}", output)
+        if (status := ended.get("status", -signal.SIGKILL)) != 0:
+            how = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+            raise EpisodeFailed("crash", f"it {how}", output)
+        return Outcome(self._reward(ended, output), output)
+
+    async def _fork(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """One at a time, so that an episode's clock does not run while it waits for its process."""
+        async with self._forking:
+            if not self._process or self._process.poll() is not None:
+                await in_thread(self.start)
+            ours, theirs = socket.socketpair()
+            with theirs, contextlib.suppress(OSError):  # if it has just died, this episode is a crash
+                socket.send_fds(self._control, [b"\0"], [theirs.fileno()])
+            reader, writer = await asyncio.open_unix_connection(sock=ours)
+            try:
+                await reader.read(1)
+            except BaseException:
+                writer.close()
+                raise
+            return reader, writer
+
+    def _reward(self, ended: dict[str, Any], output: str) -> Any:
+        returns = self._options.agent_function_path
+        line = ended["returned" if returns else "stdout"].strip().rpartition("\n")[2]
+        with contextlib.suppress(ValueError, RecursionError, OverflowError):
+            reward = json.loads(line)
+            if reward is None or isinstance(reward, dict):
+                return reward
+            if isinstance(reward, int | float) and math.isfinite(reward):
+                return float(reward)
+        what = f"it returned {line or 'nothing':.100}" if returns else f"its last line was {line!r:.100}"
+        raise EpisodeFailed("no_reward", f"{what}, not a finite number, a JSON object or null", output)
+
+
+def check_agent(options: AgentOptions, load: Callable[[str], Any]) -> None:
+    """Finds a function that cannot be imported, or a command that no shell can start."""
+    if not (command := options.agent_command):
+        with contextlib.closing(AgentRunner(options, load)) as runner:
+            return runner.start()
+    if (parsed := _shell("-n", "-c", command)).returncode:
+        raise UsageError(f"{options.name} is not a shell command: {parsed.stderr.strip()}")
+    program = command.split()[0]
+    is_plain = shlex.quote(program) == program and "=" not in program
+    if is_plain and _shell("-c", 'command -v "$0"', program).returncode:
+        raise UsageError(f"{options.name}: there is no program {program}")
+    return None
+
+
+def _shell(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["/bin/sh", *arguments], capture_output=True, text=True, errors="replace")
+
+
+async def _read_report(reader: asyncio.StreamReader) -> dict[str, Any]:
+    """Empty if the supervisor was killed."""
+    with contextlib.suppress(ValueError, OSError):
+        return json.loads(await reader.read())
+    return {}
+
+
+def _environment(url: str) -> dict[str, str]:
+    """A client that is made on import finds our address, so no prompt goes to a vendor by accident."""
+    variables = {name: value for name, value in os.environ.items() if name not in HIDDEN_VARIABLES}
+    for name, other in (("NO_PROXY", "no_proxy"), ("no_proxy", "NO_PROXY")):
+        direct = os.environ.get(name) or os.environ.get(other)
+        variables[name] = direct if direct == "*" else ",".join(filter(None, [direct, URL(url).host]))
+    defaults = {"OMP_NUM_THREADS": "1"}
+    return defaults | variables | client_variables(url, "no-episode") | {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
+
+
+def _tail(text: str) -> str:
+    return text.strip()[-SHOWN_CHARACTERS:]

@@ -1,0 +1,109 @@
+"""Generates one trajectory by running the user's agent against the endpoint."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from slimerl.agents.endpoint import Endpoint
+from slimerl.agents.runner import AgentRunner, Outcome
+from slimerl.agents.session import Policy, Session
+from slimerl.agents.worker import Task
+from slimerl.config.options import Config
+from slimerl.data.chat_format import TemplateFormat
+from slimerl.engine.dispatcher import Dispatcher
+from slimerl.engine.parsers import Parsers
+from slimerl.rollout.context import Context
+from slimerl.system.concurrency import in_thread, watched
+from slimerl.types.engine import Json
+from slimerl.types.errors import EpisodeFailed
+from slimerl.types.hooks import Hooks
+from slimerl.types.sample import Group, Sample, Status
+
+
+class Agent:
+    def __init__(
+        self, dispatcher: Dispatcher, endpoint: Endpoint, runner: AgentRunner, parsers: Parsers
+    ) -> None:
+        self._dispatcher, self.endpoint, self._runner, self._parsers = dispatcher, endpoint, runner, parsers
+        self._options = dispatcher.config.agent
+        self._places = asyncio.Semaphore(self._options.max_concurrent_episodes)
+        self._formats: dict[str, TemplateFormat] = {}  # by their settings, which may differ between sets
+
+    async def episode(self, drawn: Sample, context: Context) -> Group:
+        """Its pieces, all with its reward. An episode that fails is one failed sample."""
+        failure, output, statistics = "crash", "", {}
+        pieces = [replace(drawn, status=Status.FAILED)]
+        async with self._places:
+            session = Session(self.policy(drawn, context))
+            with context.failures.watch(str(self._options.name), 1):
+                try:
+                    outcome = await self._run(drawn, session)
+                    statistics = session.statistics()
+                    _check(outcome, session, drawn, context)
+                except EpisodeFailed as error:
+                    failure, output, statistics = error.cause, error.output, session.statistics()
+                    raise
+                failure, output, pieces = "", outcome.output, session.pieces(drawn)
+                for piece in pieces:
+                    piece.reward = outcome.reward
+        budget = context.sampling["max_new_tokens"]
+        for piece in pieces:
+            piece.rollout_id, piece.non_generation_time = drawn.index, statistics.get("environment_time", 0.0)
+            piece.episode = statistics | {"budget": budget, "failure": failure or None, "output": output}
+        return pieces
+
+    def policy(self, drawn: Sample, context: Context) -> Policy:
+        dispatcher, settings = self._dispatcher, drawn.apply_chat_template_kwargs
+        routes = context.config.algorithm.use_rollout_routing_replay and not context.eval_set
+
+        async def generate(tokens: list[int], sampling: Json) -> Json:
+            request = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
+            request |= {"return_routed_experts": True} if routes else {}
+            return await dispatcher.generate(request, context.requests, earlier=0)
+
+        if (key := json.dumps(settings)) not in self._formats:
+            self._formats[key] = TemplateFormat(dispatcher.tokenizer, settings, dispatcher.end_tokens)
+        limits = context.max_context, self._options.max_episode_calls
+        return Policy(self._formats[key], self._parsers, generate, context.sampling, *limits)
+
+    async def _run(self, drawn: Sample, session: Session) -> Outcome:
+        with self.endpoint.admitting(session) as access:
+            way_in = f"{self.endpoint.url}/v1", access.key, self.endpoint.model
+            task = Task(drawn.prompt, drawn.label, drawn.metadata, *way_in)
+            return await watched(self._runner.run(task, session.start_clock), access.engines_failed)
+
+
+@contextlib.asynccontextmanager
+async def serve_agent(config: Config, hooks: Hooks, dispatcher: Dispatcher) -> AsyncIterator[Agent]:
+    """The engines must be up."""
+    options, endpoint = config.agent, Endpoint(PurePath(config.model.hf_checkpoint).name or "model")
+    await (parsers := Parsers(dispatcher.pool)).check()
+    async with endpoint.listening(options.agent_host, options.agent_port):
+        with contextlib.closing(AgentRunner(options, hooks.load, endpoint.url)) as runner:
+            await in_thread(runner.start)
+            yield Agent(dispatcher, endpoint, runner, parsers)
+
+
+def _check(outcome: Outcome, session: Session, drawn: Sample, context: Context) -> None:
+    if not session.answered:
+        raise EpisodeFailed("no_call", "it got no reply from the model", outcome.output)
+    options, reward = context.config.reward, outcome.reward
+    scored = (
+        options.rm_type or options.custom_rm_path or drawn.custom_rm_path or drawn.metadata.get("rm_type")
+    )
+    if reward is None and not (scored or context.config.algorithm.use_opd):
+        problem = "it gave None, and there is no --rm-type or --custom-rm-path to score it"
+        raise EpisodeFailed("no_reward", problem, outcome.output)
+    key = context.reward_key or "score"
+    if isinstance(reward, dict) and not context.hooks.final_rewards and not _is_number(reward.get(key)):
+        problem = f"its reward {reward!r:.200} has no finite number under {key!r}, which --reward-key names"
+        raise EpisodeFailed("no_reward", problem, outcome.output)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
