@@ -71,14 +71,15 @@ def model_args(argv: list[str]) -> None:
 
 
 def report(argv: list[str]) -> None:
-    """Write one HTML page about a run."""
+    """Write one HTML page about a run, or one that compares runs."""
     parser = _parser("report")
-    parser.add_argument("run_dir", type=Path)
-    parser.add_argument("-o", "--output", type=Path, help="default: report.html in the run's folder")
+    parser.add_argument("run_dir", type=Path, nargs="+")
+    parser.add_argument("-o", "--output", type=Path, help="default: a file in the first run's folder")
     known = parser.parse_args(argv)
-    from slimerl.tracking.report import write_report
+    from slimerl.tracking.report import write_comparison, write_report
 
-    print(write_report(known.run_dir, known.output))
+    first, *others = known.run_dir
+    print(write_comparison(known.run_dir, known.output) if others else write_report(first, known.output))
 
 
 def inspect(argv: list[str]) -> None:

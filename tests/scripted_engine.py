@@ -51,6 +51,7 @@ class ScriptedEngine:
     """Set its attributes at any time.
 
     next_token(ids): what follows these ids. Default: a random letter.
+    replies: the next requests get these ids first, one list each.
     hold(job): asked after each token. If true, the request waits for `release` or for an abort.
     tokens_per_second: over all requests together, as on a busy GPU.
     statuses: the next requests to /generate get these errors.
@@ -62,6 +63,7 @@ class ScriptedEngine:
         self.tokens_per_second, self.context, self.record = tokens_per_second, context, record
         self.next_token = lambda ids, rng=random.Random(0): rng.choice(LETTERS)  # noqa: B008
         self.hold = lambda job: False
+        self.replies, self.sampled = [], []  # the second holds each request's prompt and its new ids
         self.statuses, self.silent, self.disk_seconds = [], False, 0
         self.requests, self.running, self.held, self.aborted = [], {}, set(), 0
         self.released, self.info = set(), {"tp_size": 1, "max_req_input_len": context - 6}
@@ -159,17 +161,22 @@ class ScriptedEngine:
         finally:
             del self.running[rid]
             self.held.discard(job)
+        if self.record and limit:
+            self.sampled.append((prompt, job.tokens))
         return web.json_response(self._reply(job, reason))
 
     async def _decode(self, job, limit):
         """As in SGLang, an abort wins over whatever the last token would have ended."""
         sampling = job.request["sampling_params"]
         ends = [] if sampling.get("ignore_eos") else [EOS, *(sampling.get("stop_token_ids") or [])]
+        script = list(self.replies.pop(0)) if self.replies and limit else []
         while len(job.tokens) < limit:
             if self.tokens_per_second:
                 self._clock = max(self._clock, time.monotonic()) + 1 / self.tokens_per_second
                 await asyncio.sleep(self._clock - time.monotonic())
-            job.tokens.append(self.next_token(job.request["input_ids"] + job.tokens))
+            job.tokens.append(
+                script.pop(0) if script else self.next_token(job.request["input_ids"] + job.tokens)
+            )
             if not job.aborted and self.hold(job):
                 self.held.add(job)
                 await job.woken.wait()

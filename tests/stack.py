@@ -144,7 +144,7 @@ async def running(folder, flags="", engines=1, asynchronous=False, info=None, ed
         run = await start_roles(exits, inputs, find_start(inputs), logger, ScriptedRanks(), {}, no_metrics)
         stack = Stack(inputs, servers, run)
         for server in servers:
-            stack.warm_up, server.requests = server.requests, []
+            stack.warm_up, server.requests, server.sampled = server.requests, [], []
         exits.push_async_callback(cancel, list(map(asyncio.ensure_future, supervise_engines(run))))
         yield stack
 

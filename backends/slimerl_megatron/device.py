@@ -48,7 +48,7 @@ def seed(value: int, device: torch.device, sequence_rank: int) -> None:
 
 
 def fused[F: Callable[..., Any]](function: F) -> F:
-    """Compiles for a GPU, once for all token counts, which are the first axis of each positional argument."""
+    """Compiles for a GPU, once for all token counts, which are the first axis of each tensor it takes."""
     compiled = torch.compile(function, fullgraph=True, dynamic=False)
 
     @functools.wraps(function)
@@ -57,7 +57,7 @@ def fused[F: Callable[..., Any]](function: F) -> F:
             return function(*tokens, **fixed)
         if not torch.is_grad_enabled():
             tokens = tuple(tensor.detach() for tensor in tokens)  # a view's base would be guarded too
-        for tensor in tokens:
+        for tensor in (*tokens, *filter(torch.is_tensor, fixed.values())):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return compiled(*tokens, **fixed)
 

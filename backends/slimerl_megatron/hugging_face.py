@@ -46,7 +46,12 @@ def load(shards: list[Shard], folder: Path) -> None:
 
 
 def export(
-    buckets: Iterable[dict[str, Tensor]], count: int, source: Path, folder: Path, end_token: int | None
+    buckets: Iterable[dict[str, Tensor]],
+    count: int,
+    source: Path,
+    folder: Path,
+    end_token: int | None,
+    chat_template: str | None = None,
 ) -> None:
     """One file for each bucket. `end_token` is one that the model was trained to end its turns with."""
     with export_folder.replacing(folder) as staging:
@@ -66,6 +71,8 @@ def export(
         if count > 1:
             _write_json(staging / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
         _copy_settings(source, staging, dtype, end_token)
+        if chat_template:  # transformers prefers this file to tokenizer_config.json
+            (staging / "chat_template.jinja").write_text(chat_template, "utf-8")
         sync_files(staging.rglob("*"))
 
 

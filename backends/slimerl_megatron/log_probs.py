@@ -18,7 +18,7 @@ type Upstream = Callable[[slice, Tensor, Tensor], tuple[Tensor, Tensor]]
 class Head:
     weight: Tensor  # this TP rank's rows
     vocab: int
-    temperature: float
+    temperature: float | Tensor  # for all labels, or [labels]
     chunk: int
 
     @torch.no_grad()
@@ -35,15 +35,17 @@ class Head:
         weight = self.weight[: self.vocab - first]  # without the padding
         log_probs, entropy = hidden.new_empty(2, len(rows), dtype=torch.float32)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32) if upstream else None
+        scales = 1 / self.temperature
         for start in range(0, len(rows), self.chunk):
             part = slice(start, start + self.chunk)
             states, targets = hidden[rows[part]], labels[part] - first
             logits = states @ weight.T
-            norm, mean, picked = _combine(_statistics(logits, targets, scale=1 / self.temperature), group)
+            scale = scales[part, None] if isinstance(scales, Tensor) else scales
+            norm, mean, picked = _combine(_statistics(logits, targets, scale=scale), group)
             log_probs[part], entropy[part] = picked - norm, norm - mean
             if upstream and grad_hidden is not None:
                 grads = (grad.clone() for grad in upstream(part, log_probs[part], entropy[part]))
-                _to_gradient(logits, targets, norm, mean, *grads, scale=1 / self.temperature)
+                _to_gradient(logits, targets, norm, mean, *grads, scale=scale)
                 grad_hidden.index_add_(0, rows[part], (logits @ weight).float())
                 add_product(self.weight.main_grad[: len(weight)], logits.T, states)  # type: ignore[attr-defined]
             del logits
@@ -51,7 +53,7 @@ class Head:
 
 
 @fused
-def _statistics(logits: Tensor, targets: Tensor, *, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(logits: Tensor, targets: Tensor, *, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Over this rank's vocabulary: the log of the sum, the expected logit, and the target's logit or 0."""
     scaled = logits.float() * scale
     top = scaled.amax(-1, keepdim=True)
@@ -59,7 +61,7 @@ def _statistics(logits: Tensor, targets: Tensor, *, scale: float) -> tuple[Tenso
     weights = shifted.exp()
     total = weights.sum(-1)
     here = (targets >= 0) & (targets < logits.shape[1])
-    picked = logits.gather(1, (targets * here)[:, None])[:, 0].float() * scale
+    picked = (logits.gather(1, (targets * here)[:, None]).float() * scale)[:, 0]
     return top[:, 0] + total.log(), top[:, 0] + (weights * shifted).sum(-1) / total, picked * here
 
 
@@ -82,7 +84,7 @@ def _to_gradient(
     of_log_prob: Tensor,
     of_entropy: Tensor,
     *,
-    scale: float,
+    scale: float | Tensor,
 ) -> None:
     """Overwrites the logits with their gradient."""
     scaled = logits.float() * scale

@@ -27,16 +27,16 @@ class Objectives:
     setup: TrainerSetup
     network: Any
     vocab: int
-    temperature: float
+    temperature: float | None  # None for targets that we did not sample
     step: Step
 
     def log_probs(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
-        log_probs, _, _ = self._head(self._all_tokens(hidden), batch.rows, batch.labels)
+        log_probs, _, _ = self._head(batch)(self._all_tokens(hidden), batch.rows, batch.labels)
         return hidden.new_zeros(()), batch.of_all_ranks(log_probs), {}
 
     def policy(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
         config, inputs, hidden = self.setup.config, batch.loss_inputs(), self._all_tokens(hidden)
-        options, plugins = config.algorithm, config.plugins
+        options, plugins, head = config.algorithm, config.plugins, self._head(batch)
         hooked = plugins.custom_tis_function_path or plugins.custom_pg_loss_reducer_function_path
 
         def loss(log_probs: Tensor, entropy: Tensor, inputs: LossInputs) -> Sums:
@@ -46,7 +46,7 @@ class Objectives:
 
         if hooked or config.algorithm.advantage_estimator in SEQUENCE_LEVEL:
             # The loss needs whole sequences first, so the logits are computed twice.
-            whole = map(batch.of_all_ranks, self._head(hidden, batch.rows, batch.labels)[:2])
+            whole = map(batch.of_all_ranks, head(hidden, batch.rows, batch.labels)[:2])
             of_log_probs, of_entropy = (grad[batch.mine] for grad in _gradients(loss, inputs, *whole))
 
             def upstream(part: slice, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ class Objectives:
             def upstream(part: slice, log_probs: Tensor, entropy: Tensor) -> tuple[Tensor, Tensor]:
                 return _gradients(loss, mine.take(part), log_probs, entropy)
 
-        log_probs, entropy, grad = self._head(hidden, batch.rows, batch.labels, upstream)
+        log_probs, entropy, grad = head(hidden, batch.rows, batch.labels, upstream)
         assert grad is not None
         log_probs, entropy = batch.of_all_ranks(log_probs), batch.of_all_ranks(entropy)
         return (hidden * grad.to(hidden.dtype)).sum(), log_probs, loss(log_probs, entropy, inputs)
@@ -65,13 +65,17 @@ class Objectives:
     def custom(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
         """A custom loss gets full logits, so only this objective pays for them."""
         hidden = batch.split.gather(self._all_tokens(hidden), sum_gradients=False)
-        weight = _gradient_share(self._head.weight, 1 / batch.split.ranks)  # each CP rank has all logits
+        weight = _gradient_share(
+            self._head(batch).weight, 1 / batch.split.ranks
+        )  # each CP rank has all logits
         logits = mappings.gather_from_tensor_model_parallel_region(hidden @ weight.T)[:, : self.vocab].float()
         if not batch.sequences:
             return 0 * logits.sum(), logits.new_empty(0), {}
         sums = self.setup.hooks.custom_loss(self.step, batch.sequences, logits[None])
         nodes, labels = upload(batch.nodes, batch.device), upload(batch.all_labels, batch.device)
-        log_probs = (logits.detach()[nodes] / self.temperature).log_softmax(-1).gather(1, labels[:, None])
+        log_probs = (
+            (logits.detach()[nodes] / (self.temperature or 1)).log_softmax(-1).gather(1, labels[:, None])
+        )
         return sums["loss"] + 0 * logits[0, 0], log_probs[:, 0], sums
 
     def values(self, hidden: Tensor, batch: PackedBatch) -> Outcome:
@@ -85,12 +89,13 @@ class Objectives:
         sums = _weigh(value_loss(values, inputs, self.setup.config.algorithm), inputs)
         return sums["loss"], values, sums
 
-    @property
-    def _head(self) -> Head:
+    def _head(self, batch: PackedBatch) -> Head:
         config, network = self.setup.config, self.network
         tied = network.share_embeddings_and_output_weights
         weight = network.shared_embedding_or_output_weight() if tied else network.output_layer.weight
-        return Head(weight, self.vocab, self.temperature, config.batch.log_probs_chunk_size)
+        own = batch.temperatures(self.temperature) if self.temperature else None
+        temperature = (self.temperature or 1.0) if own is None else own
+        return Head(weight, self.vocab, temperature, config.batch.log_probs_chunk_size)
 
     def _all_tokens(self, hidden: Tensor, sum_gradients: bool = True) -> Tensor:
         """[tokens, hidden], the same on all TP ranks."""

@@ -56,6 +56,13 @@ class PackedBatch:
                 columns[name] = _join([sequence.columns[name] for sequence in self.sequences], np.float32)
         return LossInputs(**{name: upload(column, self.device) for name, column in columns.items()})
 
+    def temperatures(self, usual: float) -> Tensor | None:
+        """Of this rank's loss tokens. None if all were sampled at the usual one."""
+        each = np.array([sequence.temperature or usual for sequence in self.sequences])
+        if (each == usual).all():
+            return None
+        return upload(np.repeat(each.astype(np.float32), self.lengths), self.device)[self.mine]
+
     def of_all_ranks(self, local: Tensor) -> Tensor:
         """From a value for each of this rank's loss tokens to one for each of the micro-batch's."""
         if self.split.ranks == 1:

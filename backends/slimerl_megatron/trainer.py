@@ -149,7 +149,7 @@ class MegatronTrainer:
         buckets = self.gathered.stream()
         if dist.get_rank() == 0:
             count, setup = len(self.gathered.contents), self.setup
-            hugging_face.export(buckets, count, setup.hf_folder, folder, setup.end_token)
+            hugging_face.export(buckets, count, setup.hf_folder, folder, setup.end_token, setup.chat_template)
         for _ in buckets:  # the other ranks only take part in gathering
             pass
         self.gathered.release()
@@ -218,7 +218,7 @@ class MegatronTrainer:
         model = self.models[role]
         # A teacher's distribution and SFT's targets were not sampled at our temperature.
         sampled = role != "teacher" and self.config.algorithm.loss_type != "sft_loss"
-        temperature = self.config.sampling.rollout_temperature if sampled else 1.0
+        temperature = self.config.sampling.rollout_temperature if sampled else None
         return Objectives(self.setup, model.network, model.architecture.vocab, temperature, step)
 
     def _pack(self, role: Role, step: Step, batches: list[MicroBatch]) -> Iterator[PackedBatch]:

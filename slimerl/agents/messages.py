@@ -78,7 +78,7 @@ class Messages:
 
     def events(self, call: Call, reply: Json) -> Iterator[Event]:
         ending = {name: reply[name] for name in ("stop_reason", "stop_sequence")}
-        begun = (
+        begun: Json = (
             reply | dict.fromkeys(ending) | {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
         )
         steps: list[tuple[str, Json]] = [("message_start", {"message": begun})]

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import math
 import os
 import pickle
 import shlex
@@ -24,6 +23,7 @@ from slimerl.config.options import AgentOptions
 from slimerl.system.concurrency import in_thread
 from slimerl.types.engine import KEY_VARIABLE
 from slimerl.types.errors import EpisodeFailed, UsageError
+from slimerl.types.sample import is_number
 
 LOAD_SECONDS = 600.0  # to import the agent's module
 END_SECONDS = 30.0  # for its processes to be killed
@@ -129,11 +129,11 @@ class AgentRunner:
     def _reward(self, ended: dict[str, Any], output: str) -> Any:
         returns = self._options.agent_function_path
         line = ended["returned" if returns else "stdout"].strip().rpartition("\n")[2]
-        with contextlib.suppress(ValueError, RecursionError, OverflowError):
+        with contextlib.suppress(ValueError, RecursionError):
             reward = json.loads(line)
             if reward is None or isinstance(reward, dict):
                 return reward
-            if isinstance(reward, int | float) and math.isfinite(reward):
+            if is_number(reward):
                 return float(reward)
         what = f"it returned {line or 'nothing':.100}" if returns else f"its last line was {line!r:.100}"
         raise EpisodeFailed("no_reward", f"{what}, not a finite number, a JSON object or null", output)

@@ -76,6 +76,7 @@ def _convert(
             raise ValueError("loss_mask may hold only 0 and 1")
         targets = targets[bits[: len(targets)] == 1]
     sequence = Sequence(i, sample.group_index, trajectory, np.asarray(tokens, np.int32), targets, length)
+    sequence.temperature = (sample.sampling_params or {}).get("temperature")
     kept = slice(None) if len(targets) == length else sequence.response_targets
     for name, flag in needed.items():
         if len(targets) and getattr(sample, name) is None:

@@ -97,6 +97,13 @@ def read_yaml(option: str, path: str) -> dict[str, Any]:
     return {str(key).replace("-", "_"): value for key, value in (content or {}).items()}
 
 
+def read_text(option: str, path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"{option} {path}: {error}") from None
+
+
 def value_type(field: FieldInfo) -> Any:
     """The declared type, without None and without constraints."""
     kind = field.annotation

@@ -16,7 +16,7 @@ MARKED_TOOL = {
     "type": "function",
     "function": {"name": MARKER, "description": "?", "parameters": {"type": "object", "properties": {}}},
 }
-GIVE_A_TEMPLATE = "give one as chat_template in --apply-chat-template-kwargs"
+GIVE_A_TEMPLATE = "give one with --chat-template"
 REMEMBERED_SHAPES = 4096
 
 

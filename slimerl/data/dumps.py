@@ -36,6 +36,8 @@ class _Checked(BaseModel, strict=True):
     status: Annotated[Status, Field(strict=False)] = Status.PENDING
     remove_sample: Literal[True, False, 0, 1] = False
     metadata: dict[Any, Any] | None = None
+    sampling_params: dict[str, Any] | None = None
+    reward_key: str | None = None
     spec_info: dict[str, Any] | None = None
     prefix_cache_info: dict[str, Any] | None = None
 

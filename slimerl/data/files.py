@@ -6,7 +6,7 @@ from array import array
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic_core import from_json, to_json
 
@@ -19,7 +19,16 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 FOREIGN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".arrow", ".gz", ".bz2", ".xz", ".lz4", ".zst", ".zip", ".tar")
 
 
-type RowFile = JsonLines | JsonArray | Parquet  # each has a length, `read(rows)` and `where(row)`
+class RowFile(Protocol):
+    columns: list[str]  # of a format that has them. It gives each object all its neighbours' keys, as nulls
+
+    def __len__(self) -> int: ...
+    def read(self, rows: range) -> Iterator[Any]: ...
+    def where(self, row: int) -> str: ...
+
+
+def wanted_columns(columns: list[str], keys: Sequence[str]) -> list[str]:
+    return [name for name in columns if any(f"{key}.".startswith(f"{name}.") for key in keys)]
 
 
 def open_file(path: Path, keys: Sequence[str]) -> RowFile:
@@ -48,6 +57,8 @@ def parse_json(content: bytes | str) -> Any:
 
 class JsonLines:
     """Holds only where each row starts."""
+
+    columns: list[str] = []
 
     def __init__(self, path: Path) -> None:
         self._path, self._starts, self._lines = path, array("q"), array("q")
@@ -90,6 +101,8 @@ class JsonLines:
 class JsonArray:
     """Holds each row as compact JSON, a fraction of the size of its objects."""
 
+    columns: list[str] = []
+
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -127,7 +140,7 @@ class Parquet:
         try:
             with pyarrow.parquet.ParquetFile(path) as file:
                 self.columns: list[str] = file.schema_arrow.names
-                wanted = [x for x in self.columns if any(f"{key}.".startswith(f"{x}.") for key in keys)]
+                wanted = wanted_columns(self.columns, keys)
                 # In batches, since a nested column of over 2 GB cannot be read in one piece.
                 schema = pyarrow.schema([file.schema_arrow.field(name) for name in wanted])
                 self._table = pyarrow.Table.from_batches(file.iter_batches(4096, columns=wanted), schema)

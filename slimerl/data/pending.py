@@ -6,9 +6,12 @@ from collections import defaultdict
 from typing import Any
 
 from slimerl.data.dumps import pack_sample, unpack_sample
+from slimerl.data.mixture import MixedSource
 from slimerl.data.source import PromptSource
 from slimerl.types.errors import SlimerlError
 from slimerl.types.sample import Group
+
+OUR_SOURCES = (PromptSource, MixedSource)  # a plug-in's subclass has its own save and load
 
 
 class PendingGroups:
@@ -63,7 +66,7 @@ class PendingGroups:
         with self._lock:
             pending = [group for _, groups in sorted(self._drawn.items()) for group in groups.values()]
             packed = [[pack_sample(sample) for sample in group] for group in pending + self._restored]
-            if type(self.source) is not PromptSource:
+            if type(self.source) not in OUR_SOURCES:
                 self.source.save(rollout_id)
             own = self.source.state_dict() if isinstance(self.source, PromptSource) else {}
             return own | {"pending": packed}
@@ -72,7 +75,7 @@ class PendingGroups:
         self._restored = [[unpack_sample(data) for data in group] for group in state["pending"]]
         if isinstance(self.source, PromptSource):
             self.source.load_state_dict(state)
-        if type(self.source) is not PromptSource:
+        if type(self.source) not in OUR_SOURCES:
             self.source.load(rollout_id)
 
 

@@ -151,7 +151,7 @@ class PromptSet:
                 self._render(sample, record, row)
             else:
                 raise ValueError(
-                    "the tokenizer has none; give one as chat_template in --apply-chat-template-kwargs, "
+                    "the tokenizer has none; give one with --chat-template, "
                     "or use string prompts and no --apply-chat-template"
                 )
         except Exception as error:  # a template is a program, and may raise anything

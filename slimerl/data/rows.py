@@ -1,4 +1,4 @@
-"""Numbers the rows of several files, folders and slices of them as one sequence."""
+"""Numbers the rows of several files, folders, Hub datasets and slices of them as one sequence."""
 
 import bisect
 import itertools
@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from slimerl.data.files import Parquet, RowFile, open_file
+from slimerl.data.files import RowFile, open_file
 from slimerl.data.folders import list_files
+from slimerl.data.hub_rows import SCHEME, HubRows
 from slimerl.types.errors import UsageError
 
 
@@ -25,7 +26,7 @@ class MissingKey(BadRow):
 class Rows[T]:
     """`convert(row, padded)` checks a row and gives what the caller wants of it.
 
-    `padded` is true for Parquet, which gives each object the keys of all its neighbours, as nulls.
+    `padded` is true for a table, which gives each object the keys of all its neighbours, as nulls.
     """
 
     def __init__(
@@ -62,14 +63,14 @@ class Rows[T]:
         return file, rows[number - self._starts[part]]
 
     def _read(self, file: RowFile, rows: range) -> Iterator[T]:
-        padded = isinstance(file, Parquet)
+        padded = bool(file.columns)
         for number, row in zip(rows, file.read(rows), strict=True):
             try:
                 if not isinstance(row, dict):
                     raise BadRow(f"a row must be an object with keys, but this is {row!r:.60}")
                 yield self._convert(row, padded)
             except MissingKey as error:
-                unread = [x for x in file.columns if x not in row] if isinstance(file, Parquet) else []
+                unread = [name for name in file.columns if name not in row]
                 keys = ", ".join(map(repr, [*_dotted_keys(error.row), *unread][:50])) or "none"
                 raise UsageError(f"{file.where(number)}: {error}; the row's keys are {keys}") from None
             except BadRow as error:
@@ -102,7 +103,10 @@ def _dotted_keys(row: dict[str, Any]) -> Iterator[str]:
 def _open(spec: str, keys: Sequence[str], evaluation: bool) -> list[tuple[RowFile, range]]:
     path, wanted = _split_slice(spec)
     try:
-        files = [open_file(each, keys) for each in list_files(path, evaluation)]
+        if path.startswith(SCHEME):
+            files: list[RowFile] = [HubRows(path, keys, evaluation)]
+        else:
+            files = [open_file(each, keys) for each in list_files(Path(path).expanduser(), evaluation)]
     except OSError as error:
         raise UsageError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
     total = sum(map(len, files))
@@ -117,10 +121,10 @@ def _open(spec: str, keys: Sequence[str], evaluation: bool) -> list[tuple[RowFil
     return parts
 
 
-def _split_slice(spec: str) -> tuple[Path, slice]:
+def _split_slice(spec: str) -> tuple[str, slice]:
     path, found, bounds = spec.rpartition("@[")
     if not found or Path(spec).exists():
-        return Path(spec).expanduser(), slice(None)
+        return spec, slice(None)
     if not (match := re.fullmatch(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]", bounds)):
         raise UsageError(f"{spec}: a slice is written path@[start:end], with whole numbers and no step")
-    return Path(path).expanduser(), slice(*(int(bound) if bound else None for bound in match.groups()))
+    return path, slice(*(int(bound) if bound else None for bound in match.groups()))

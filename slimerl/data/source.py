@@ -104,7 +104,7 @@ class PromptSource:
         return groups
 
     def _new_group(self) -> Group:
-        prompt = Sample() if self._prompts is None else self._next_prompt(self._prompts)
+        prompt = self.next_prompt()
         group = [prompt.copy() for _ in range(self._group_size)]
         for index, sample in enumerate(group, self.sample_index):
             sample.group_index, sample.index = self.sample_group_index, index
@@ -112,7 +112,9 @@ class PromptSource:
         self.sample_index += len(group)
         return group
 
-    def _next_prompt(self, prompts: PromptSet) -> Sample:
+    def next_prompt(self) -> Sample:
+        if (prompts := self._prompts) is None:
+            return Sample()
         while prompts.dropped < len(prompts):
             if self.sample_offset >= len(prompts):
                 self.epoch_id, self.sample_offset, self._order = self.epoch_id + 1, 0, None
@@ -123,7 +125,8 @@ class PromptSource:
             if sample is not None:
                 return sample
         raise UsageError(
-            f"all {len(prompts)} prompts are longer than {prompts.max_prompt_len} tokens; "
+            f"all {len(prompts)} prompts are longer than {prompts.max_prompt_len} tokens in "
+            f"{' '.join(self._options.prompt_data)}; "
             "raise --rollout-max-prompt-len or --rollout-max-context-len"
         )
 

@@ -1,10 +1,14 @@
 """Loads a checkpoint's tokenizer, and encodes a prompt with the right number of BOS tokens."""
 
+import copy
 import json
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
+from slimerl.config.flags import read_text
 from slimerl.config.hub import local_folder
 from slimerl.types.errors import UsageError, log
 
@@ -62,3 +66,18 @@ def encode_prompt(tokenizer: Any, text: str, templated: bool | None = None) -> l
         return ids
     opens_a_turn = ids and ids[0] != tokenizer.unk_token_id and ids[0] in tokenizer.added_tokens_decoder
     return ids if templated is None and opens_a_turn else [bos, *ids]
+
+
+def with_template(tokenizer: Any, path: str | None) -> Any:
+    """A tokenizer that renders with the --chat-template file, if there is one."""
+    if not path:
+        return tokenizer
+    twin = copy.copy(tokenizer)
+    twin.chat_template = read_text("--chat-template", path)
+    try:
+        twin.apply_chat_template([{"role": "user", "content": TRIAL}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise UsageError(f"--chat-template {path}, line {error.lineno}: {error.message}") from None
+    except Exception:  # it may want more than that conversation has, which the prompts will show
+        pass
+    return twin

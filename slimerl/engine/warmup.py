@@ -11,6 +11,7 @@ from slimerl.config.architecture import Architecture
 from slimerl.config.eval_sets import EvalSet
 from slimerl.config.hub import read_architecture
 from slimerl.config.options import Config
+from slimerl.config.training_sets import TrainingSet, training_sets
 from slimerl.plan.engine_support import unsupported_settings
 from slimerl.plan.plan import Plan, Transport
 from slimerl.types.engine import EngineClient, sampling_params
@@ -33,9 +34,10 @@ class Requests:
 def expected_requests(config: Config, plan: Plan, sets: Sequence[EvalSet]) -> Requests:
     assert plan.generation
     training = sampling_params(config.sampling)
-    used = [training, *(training | each.sampling for each in sets)]
+    all_sets: list[EvalSet | TrainingSet] = [*sets, *training_sets(config)]
+    used = [training, *(training | each.sampling for each in all_sets)]
     plugins = {"custom_generate_function_path", "rollout_function_path", "eval_function_path"}
-    if config.changed() & plugins or any(each.custom_generate_function_path for each in sets):
+    if config.changed() & plugins or any(each.custom_generate_function_path for each in all_sets):
         used += ANY_SAMPLING
     kinds = {}
     for sampling in used:

@@ -61,6 +61,7 @@ def launch(preview: Preview) -> Path:
         settings |= {f"sglang_{name}": value for name, value in config.server_settings().items()}
         tracker = Tracker(config.tracking, run_dir, start.run_id, settings)
         stack.callback(tracker.close)
+        stack.enter_context(tracker.recording_the_end())
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a socket
         if not hardware.shared:

@@ -103,8 +103,11 @@ def supervise_engines(run: Run) -> list[Awaitable[None]]:
 
 def trainer_setup(inputs: Inputs, start: Start, run_dir: Path) -> TrainerSetup:
     job = inputs.config, inputs.plan, SlimeRankHooks(inputs.config, inputs.args), run_dir, inputs.hf_folder
-    end_token = inputs.prompts.end_token if inputs.prompts else None
-    return TrainerSetup(*job, start.weights, start.resumed, inputs.total_steps, end_token)
+    end_token = next((each.end_token for each in inputs.prompts if each.end_token is not None), None)
+    template = (
+        inputs.tokenizer.chat_template if inputs.tokenizer and inputs.config.data.chat_template else None
+    )
+    return TrainerSetup(*job, start.weights, start.resumed, inputs.total_steps, end_token, template)
 
 
 async def _dispatcher(

@@ -15,7 +15,9 @@ NEEDS = {
     "kl_loss_coef": ("use_kl_loss",),
     "overlong_buffer_len": ("rollout_max_response_len",),
     "overlong_penalty": ("overlong_buffer_len",),
-    "group_rm": ("custom_rm_path",),
+    "group_rm": ("custom_rm_path", "data_config"),
+    "judge_model": ("judge_url",),
+    "judge_template": ("judge_url",),
     "opd_type": ("use_opd",),
     "opd_teacher_load": ("use_opd",),
     "pure_distillation": ("use_opd",),
@@ -34,6 +36,9 @@ EXCLUDES = (
     ("lr_warmup_iters", "lr_warmup_fraction"),
     ("eval_prompt_data", "eval_config"),
     ("agent_function_path", "agent_command"),
+    ("data_config", "prompt_data"),
+    ("data_config", "data_source_path"),
+    ("data_config", "disable_rollout_global_dataset"),
 )
 AGENTS = ("agent_function_path", "agent_command")
 # Options that cannot be used with an agent, and why.
@@ -109,8 +114,13 @@ def idle_options(config: Config) -> Iterator[tuple[str, str]]:
     if not config.algorithm.uses_advantages:
         yield "this loss has no advantages", OF_ADVANTAGES
     local = config.reward.rm_type and not config.reward.rm_type.endswith("remote_rm")
-    if local and not changed & {"use_opd", *PLUGINS_OF_SAMPLES, "eval_config"}:
+    if local and not changed & {"use_opd", *PLUGINS_OF_SAMPLES, "eval_config", "data_config"}:
         yield "--rm-type is not remote_rm, unless a row's metadata says so", "rm_url"
+    if not (config.reward.rm_type or "").endswith("judge") and not changed & {"eval_config", "data_config"}:
+        yield (
+            "--rm-type is not judge, unless a row's metadata says so",
+            "judge_url judge_model judge_template",
+        )
     if config.agent.name:
         yield "an agent gets each prompt as it is written", "apply_chat_template"
     if config.batch.num_rollout is not None:
@@ -144,7 +154,7 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
     algorithm, optimizer, batch = config.algorithm, config.optimizer, config.batch
     if batch.num_rollout is None and batch.num_epoch is None:
         yield "--num-rollout or --num-epoch is required"
-    if batch.num_rollout is None and not changed & {"prompt_data", "data_source_path"}:
+    if batch.num_rollout is None and not changed & {"prompt_data", "data_config", "data_source_path"}:
         yield "--num-epoch needs --prompt-data or --data-source-path"
     if algorithm.loss_type == "custom_loss" and not config.plugins.custom_loss_function_path:
         yield "--loss-type custom_loss needs --custom-loss-function-path"

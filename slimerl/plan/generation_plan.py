@@ -1,6 +1,7 @@
 """The part of planning that decides how the engines start and get their weights."""
 
 from slimerl.config.flags import Flags
+from slimerl.config.training_sets import length_limits
 from slimerl.plan.engine_support import unsupported_field, unsupported_settings
 from slimerl.plan.environment import engine_environment
 from slimerl.plan.hardware import GIB
@@ -46,7 +47,7 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
     staleness = int(mode.asynchronous) if staleness is None else staleness
     bounds_age = mode.asynchronous or config.weights.max_weight_staleness is not None
     may_lack_tokens = {"partial_rollout", "custom_generate_function_path", "rollout_function_path"}
-    prompt, response = config.data.rollout_max_prompt_len, config.sampling.rollout_max_response_len
+    prompt, response = (None, None) if config.agent.name else length_limits(config)
     return GenerationPlan(
         engines=engines,
         offload=offload,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from slimerl.config.architecture import Architecture
 from slimerl.config.options import SECTIONS, Config, flag
+from slimerl.config.training_sets import length_limits
 from slimerl.plan.checks import idle_options
 from slimerl.plan.hardware import Hardware
 from slimerl.plan.layout import Layout, lay_out
@@ -34,7 +35,8 @@ OF_OWN_ENGINES = "rollout_num_gpus rollout_num_gpus_per_engine max_engine_restar
 OF_GENERATION = (
     f"{SAMPLE_HOOKS} rm_type custom_rm_path group_rm rm_url reward_timeout reward_workers rollout_top_p "
     "rollout_top_k rollout_stop rollout_stop_token_ids rollout_skip_special_tokens over_sampling_batch_size "
-    "partial_rollout mask_offpolicy_in_partial_rollout max_filtered_groups max_failed_share"
+    "partial_rollout mask_offpolicy_in_partial_rollout max_filtered_groups max_failed_share "
+    "judge_url judge_model judge_template"
 )
 OF_RESPONSES = "rollout_temperature rollout_max_response_len reward_key"  # which a replay's loss reads too
 OF_GPUS = "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu"
@@ -88,10 +90,10 @@ class Mode:
     @property
     def longest_sample(self) -> int:
         """As far as the flags tell. A sample over the micro-batch's budget still runs whole."""
-        prompt, sampling = self.config.data.rollout_max_prompt_len, self.config.sampling
+        (prompt, response), sampling = length_limits(self.config), self.config.sampling
         if self.source == "supervised":
             return min(prompt or self.context, self.context)
-        if response := sampling.rollout_max_response_len:
+        if response and not (self.source == "engines" and self.config.agent.name):  # tools add to an episode
             return min((prompt or USUAL_PROMPT) + response, self.context)
         return self.context if self.source == "engines" or sampling.rollout_max_context_len else 0
 
@@ -175,7 +177,7 @@ def _check(mode: Mode) -> None:
     elif mode.source != "replay":
         if not config.batch.rollout_batch_size:
             raise UsageError("--rollout-batch-size is required")
-        if not changed & {"prompt_data", "data_source_path", "disable_rollout_global_dataset"}:
+        if not changed & {"prompt_data", "data_config", "data_source_path", "disable_rollout_global_dataset"}:
             raise UsageError("--prompt-data is required")
     if mode.asynchronous and mode.layout.colocated:
         raise UsageError("train_async.py generates while it trains, so it cannot --colocate")

@@ -164,6 +164,7 @@ class TrainerSetup:
     resumed: frozenset[Role]  # those whose folder is our own checkpoint, with their optimizer's state
     total_steps: int
     end_token: int | None = None  # that SFT ends each turn with, and at which an export must stop
+    chat_template: str | None = None  # that an export gets in place of the checkpoint's
 
 
 def dtype_on(device: Device) -> str:

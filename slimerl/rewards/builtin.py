@@ -78,7 +78,7 @@ GRADERS = {
     "f1": Grader(str, _f1),
     "gpqa": Grader(_after_thinking, choice_reward),
 }
-RM_TYPES = (*GRADERS, "random", "remote_rm")  # the last two compare nothing: the Scorer has them
+RM_TYPES = (*GRADERS, "random", "remote_rm", "judge")  # the last three compare nothing: the Scorer has them
 
 
 def check_rm_type(name: str) -> None:

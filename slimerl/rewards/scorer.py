@@ -16,6 +16,7 @@ from typing import Any, Self
 from slimerl.config.options import RewardOptions
 from slimerl.rewards.builtin import GRADERS, Reward, check_rm_type, grade
 from slimerl.rewards.failures import Failures
+from slimerl.rewards.judge import Judge
 from slimerl.rewards.maths import SYMBOLIC, last_boxed
 from slimerl.rewards.pool import Pool
 from slimerl.rewards.remote import RemoteError, RewardServer
@@ -47,7 +48,8 @@ class Scorer:
         end_marks: Sequence[str] = (),
     ) -> None:
         self._options, self._args, self._load, self._end_marks = options, args, load, end_marks
-        self._pool, self._server = Pool(options.reward_workers), RewardServer(str(options.rm_url))
+        self._pool, self._server = Pool(options.reward_workers), RewardServer(str(options.rm_url), "--rm-url")
+        self._judge = Judge(options) if options.judge_url else None
         self._failures = Failures("a reward", "a reward", options.max_failed_share)
         if options.rm_type and not options.custom_rm_path:
             check_builtin(options.rm_type, options)
@@ -102,6 +104,8 @@ class Scorer:
     async def close(self) -> None:
         await self._pool.close()
         await self._server.close()
+        if self._judge:
+            await self._judge.server.close()
 
     def _custom_path(self, sample: Sample) -> str | None:
         return sample.custom_rm_path or self._options.custom_rm_path
@@ -143,14 +147,21 @@ class Scorer:
         kind, seconds = name.removeprefix("boxed_"), self._options.reward_timeout
         if kind == "random":
             return random.Random(f"{self._args.rollout_seed} {sample.index}").randint(0, 1)
-        if kind == "remote_rm":
-            response = sample.response if kind == name else last_boxed(sample.response) or ""
-            payload = {"prompt": sample.prompt, "response": response, "label": sample.label}
-            return await self._server.ask(payload, seconds)
-        if sample.label is None and not (sample.metadata or {}).get("correct_letter"):
-            raise UsageError(f"--rm-type {name} needs a label: name its column with --label-key")
         response = sample.response.rstrip()
         response = response.removesuffix(next(filter(response.endswith, self._end_marks), ""))
+        if kind in ("remote_rm", "judge"):
+            shown = sample.response if kind == "remote_rm" else response
+            shown = shown if kind == name else last_boxed(response) or ""
+            case = {
+                "prompt": sample.prompt,
+                "response": shown,
+                "label": sample.label,
+                "metadata": sample.metadata,
+            }
+            ask = self._judge.grade if self._judge and kind == "judge" else self._server.ask
+            return await ask(case, seconds)
+        if sample.label is None and not (sample.metadata or {}).get("correct_letter"):
+            raise UsageError(f"--rm-type {name} needs a label: name its column with --label-key")
         if not GRADERS[kind].symbolic:
             return grade(name, response, sample.label, sample.metadata or {})
         arguments: tuple[Any, ...] = (name, response, sample.label, {})
@@ -176,8 +187,12 @@ class Scorer:
 
 def check_builtin(name: str, options: RewardOptions) -> None:
     check_rm_type(name)
-    if name.endswith("remote_rm") and not (options.rm_url or "").lower().startswith(("http://", "https://")):
-        raise UsageError(f"--rm-type {name} needs an --rm-url that starts with http:// or https://")
+    for kind, option, url in (
+        ("remote_rm", "an --rm-url", options.rm_url),
+        ("judge", "a --judge-url", options.judge_url),
+    ):
+        if name.endswith(kind) and not (url or "").lower().startswith(("http://", "https://")):
+            raise UsageError(f"--rm-type {name} needs {option} that starts with http:// or https://")
 
 
 def _portable(args: Namespace) -> Namespace:

@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import json
-import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
 
 from slimerl.agents.endpoint import Endpoint
 from slimerl.agents.runner import AgentRunner, Outcome
@@ -22,7 +20,7 @@ from slimerl.system.concurrency import in_thread, watched
 from slimerl.types.engine import Json
 from slimerl.types.errors import EpisodeFailed
 from slimerl.types.hooks import Hooks
-from slimerl.types.sample import Group, Sample, Status
+from slimerl.types.sample import Group, Sample, Status, is_number
 
 
 class Agent:
@@ -99,11 +97,7 @@ def _check(outcome: Outcome, session: Session, drawn: Sample, context: Context) 
     if reward is None and not (scored or context.config.algorithm.use_opd):
         problem = "it gave None, and there is no --rm-type or --custom-rm-path to score it"
         raise EpisodeFailed("no_reward", problem, outcome.output)
-    key = context.reward_key or "score"
-    if isinstance(reward, dict) and not context.hooks.final_rewards and not _is_number(reward.get(key)):
+    key = drawn.reward_key or context.reward_key or "score"
+    if isinstance(reward, dict) and not context.hooks.final_rewards and not is_number(reward.get(key)):
         problem = f"its reward {reward!r:.200} has no finite number under {key!r}, which --reward-key names"
         raise EpisodeFailed("no_reward", problem, outcome.output)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) <= sys.float_info.max

@@ -64,5 +64,7 @@ def _length_and_room(sample: Sample, config: Config, context: int) -> tuple[int,
     """An agent's pieces share one budget, which only what the model sampled counts against."""
     if sample.episode:
         return sample.episode["sampled_tokens"], sample.episode["budget"] or 0
-    limit = config.sampling.rollout_max_response_len or 0
+    limit = (sample.sampling_params or {}).get(
+        "max_new_tokens", config.sampling.rollout_max_response_len
+    ) or 0
     return sample.response_length, min(limit, context - len(sample.tokens) + sample.response_length)

@@ -12,6 +12,8 @@ from slimerl.rollout.partial import as_drawn
 from slimerl.types.errors import CallFailed, SlimerlError
 from slimerl.types.sample import Group, Sample, Status
 
+OF_A_GROUP = ("group_index", "source", "sampling_params", "reward_key")  # a plug-in's new samples lack them
+
 
 class Episode:
     """For use inside a --custom-generate-function-path function.
@@ -102,6 +104,8 @@ class Episode:
 
 async def generate_trajectory(sample: Sample, context: Context, slot: int | None = None) -> Group:
     """Its pieces. Most trajectories have one. `slot` is its place in its group."""
+    if sample.sampling_params:
+        context = replace(context, sampling=context.sampling | sample.sampling_params)
     sample.origin, dispatcher, sampling = None, context.dispatcher, context.sampling
     assert dispatcher
     if context.run_agent and not (sample.generate_function_path or context.generate_path):
@@ -113,7 +117,7 @@ async def generate_trajectory(sample: Sample, context: Context, slot: int | None
         await Episode(sample, sampling).generate()
         return [sample]
     CONTEXT.set(replace(context, arrays=False, prompt=(copy.deepcopy(sample.prompt), sample.prompt_tokens)))
-    version, group = dispatcher.pool.version, sample.group_index
+    version, of_the_group = dispatcher.pool.version, {name: getattr(sample, name) for name in OF_A_GROUP}
     trajectory = (slot or 0) if sample.index is None else sample.index
     # What is left of it if the function raises, which may be half-way through changing it.
     pieces = [replace(as_drawn(sample), status=Status.FAILED)]
@@ -122,7 +126,7 @@ async def generate_trajectory(sample: Sample, context: Context, slot: int | None
         if any(piece.status is Status.FAILED for piece in pieces):
             raise CallFailed("it returned a sample whose status is FAILED")
     for piece in pieces:
-        piece.group_index = group
+        vars(piece).update(of_the_group)
         if len(pieces) > 1 and piece.rollout_id is None:
             piece.rollout_id = trajectory
         if piece.status is Status.PENDING:

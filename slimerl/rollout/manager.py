@@ -27,7 +27,7 @@ from slimerl.types.sample import Group
 @dataclass
 class RolloutManager:
     context: Context
-    prompts: PromptSet | None
+    prompts: list[PromptSet]
     progress: Progress
     logger: RunLogger
 
@@ -115,8 +115,9 @@ class RolloutManager:
         usual = config.evaluation.eval_reward_key or config.reward.reward_key
         for name, groups in results.items():
             metrics |= eval_metrics(name, groups, keys.get(name, usual))
+        summaries = {name: Summary(keys.get(name, usual), groups) for name, groups in results.items()}
         metrics |= {f"eval/{spec.name}/prompts_dropped": each.dropped for spec, each in sets if each.dropped}
-        self.logger.evaluation(trained, results, metrics)
+        self.logger.evaluation(trained, summaries, metrics)
 
     async def sample_evaluation(self, trained: int) -> tuple[EvalResults, Metrics]:
         async with self._in_time("the evaluation") as context:
@@ -140,10 +141,11 @@ class RolloutManager:
             raise SlimerlError(f"{what} did not finish within --rollout-timeout {seconds:g} s") from None
 
     def _prompt_metrics(self) -> Metrics:
-        if not (prompts := self.prompts):
-            return {}
-        if prompts.dropped > 2 * self._dropped:
-            self._dropped, limit = prompts.dropped, prompts.max_prompt_len
-            log.warning(f"{self._dropped} prompts so far were dropped: longer than {limit} tokens")
-        counts = {"untrained_thoughts": prompts.untrained_thoughts, "prompts_dropped": prompts.dropped}
+        dropped, thoughts = (
+            sum(getattr(x, name) for x in self.prompts) for name in ("dropped", "untrained_thoughts")
+        )
+        if dropped > 2 * self._dropped:
+            self._dropped, limit = dropped, min(each.max_prompt_len for each in self.prompts if each.dropped)
+            log.warning(f"{dropped} prompts so far were dropped: longer than {limit} tokens")
+        counts = {"untrained_thoughts": thoughts, "prompts_dropped": dropped}
         return {f"rollout/{name}": count for name, count in counts.items() if count}

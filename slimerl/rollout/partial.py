@@ -4,7 +4,7 @@ from slimerl.types.sample import Group, Sample
 
 # What a sample has before it is generated.
 DRAWN_WITH = ["group_index", "index", "prompt", "label", "metadata", "apply_chat_template_kwargs"]
-DRAWN_WITH += ["generate_function_path", "custom_rm_path"]
+DRAWN_WITH += ["generate_function_path", "custom_rm_path", "source", "sampling_params", "reward_key"]
 
 
 def trajectories(group: Group) -> list[Group]:

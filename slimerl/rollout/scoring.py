@@ -34,13 +34,18 @@ async def _reward_once(context: Context, samples: list[Sample]) -> None:
 
 async def _reward(context: Context, samples: list[Sample], key: str | None) -> None:
     options, hooks = context.config.reward, context.hooks
-    samples = [sample for sample in samples if sample.status is not Status.FAILED]
+    if not (samples := [sample for sample in samples if sample.status is not Status.FAILED]):
+        return
     if context.config.algorithm.use_opd and not (options.rm_type or options.custom_rm_path):
         for sample in samples:  # distillation needs no reward
             if sample.reward is None and not sample.custom_rm_path and "rm_type" not in sample.metadata:
                 sample.reward = 0.0
     # If a plug-in reads the rewards, a dict may have any keys.
-    wanted = None if hooks.final_rewards or hooks.rollout or hooks.evaluate else RewardKey(key)
+    wanted = (
+        None
+        if hooks.final_rewards or hooks.rollout or hooks.evaluate
+        else RewardKey(samples[0].reward_key or key)
+    )
     path = len(samples) > 1 and not options.group_rm and (samples[0].custom_rm_path or options.custom_rm_path)
     # A reward gets all pieces of a trajectory at once, unless it asks for a `sample`.
     if path and list(inspect.signature(hooks.load(path)).parameters)[1:2] != ["sample"]:

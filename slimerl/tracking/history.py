@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slimerl.tracking.tracker import AXES
+from slimerl.tracking.tracker import AXES, EVALUATION, STATUS
 from slimerl.types.errors import UsageError
 
 type Series = dict[int, float]  # by step, ascending; NaN where the value was not finite
@@ -19,20 +19,28 @@ class History:
     metrics: dict[str, Series]
     events: list[dict[str, Any]]
     samples: list[dict[str, Any]]  # the kept rollouts, latest first
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # these three are empty if the run has not written them
+    status: dict[str, Any]
+    evaluation: dict[str, Any]
 
 
 def read_history(run_dir: Path) -> History:
     if not (run_dir / "metrics.jsonl").is_file():
         raise UsageError(f"{run_dir} has no metrics.jsonl: give the folder that --run-dir named")
     samples = [_object(path.read_bytes(), str(path)) for path in run_dir.glob("samples/*.json")]
-    options, events = run_dir / "options.json", run_dir / "events.jsonl"
+    events = run_dir / "events.jsonl"
     return History(
         metrics=_series(run_dir / "metrics.jsonl"),
         events=[record for _, record in _lines(events)] if events.exists() else [],
         samples=sorted(samples, key=lambda kept: kept.get("rollout_id", 0), reverse=True),
-        settings=_object(options.read_bytes(), str(options)) if options.exists() else {},
+        settings=_optional(run_dir / "options.json"),
+        status=_optional(run_dir / STATUS),
+        evaluation=_optional(run_dir / EVALUATION),
     )
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return _object(path.read_bytes(), str(path)) if path.exists() else {}
 
 
 def _series(path: Path) -> dict[str, Series]:

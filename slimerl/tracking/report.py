@@ -1,9 +1,8 @@
-"""Writes one HTML page about a run, with no script and nothing to fetch."""
+"""Writes one HTML page about a run, or one that compares runs, with no script and nothing to fetch."""
 
-import itertools
 import json
 import math
-import re
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,12 @@ import jinja2
 
 from slimerl.tracking import charts
 from slimerl.tracking.console import printable
+from slimerl.tracking.curves import charts_of, compared_charts, evaluations
+from slimerl.tracking.findings import Curves, Finding, findings
 from slimerl.tracking.history import History, Series, read_history
 from slimerl.types.credentials import masked_options
 from slimerl.types.errors import UsageError
 
-CURVES = {
-    "rollout/response_len/mean": "Response length",
-    "train/entropy_loss": "Entropy",
-    "train/train_rollout_logprob_abs_diff": "Log-prob gap",
-    "train/grad_norm": "Gradient norm",
-    "perf/step_time": "Seconds a step",
-}
-EVALUATION = re.compile(r"eval/(?!.*-(truncated_ratio|pass@\d+)$)[^/]+")  # a set's mean reward
 PHASES = {  # disjoint parts of perf/step_time, after the generation
     "perf/train_time": "Training",
     "perf/update_weights_time": "Weight updates",
@@ -36,13 +29,13 @@ EVENTS = {"engine_restart": "Engine restart", "trainer_restart": "Trainer restar
 
 
 @dataclass(frozen=True)
-class Chart:
-    title: str
-    metric: str
-    first: float
-    last: float
-    legend: list[tuple[str, str]]  # a name and its colour
-    svg: str
+class Overview:
+    rollouts: int
+    seconds: float
+    status: dict[str, Any]
+    results: dict[str, float]  # the recent reward, and each latest evaluation
+    findings: list[Finding]
+    settings: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -55,56 +48,67 @@ class Phase:
 def write_report(run_dir: Path, output: Path | None = None) -> Path:
     """Returns the page's path, by default report.html in the run's folder."""
     history = read_history(run_dir)
+    return _write(
+        "report",
+        output or run_dir / "report.html",
+        name=run_dir.resolve().name,
+        run=_overview(history),
+        history=history,
+        charts=charts_of(history),
+        phases=_phases(history.metrics),
+        event_titles=EVENTS,
+    )
+
+
+def write_comparison(run_dirs: list[Path], output: Path | None = None) -> Path:
+    """Returns the page's path, by default comparison.html in the first run's folder."""
+    folders = [run_dir.resolve() for run_dir in run_dirs]
+    if not len(set(folders)) == len(folders) <= len(charts.COLORS):
+        raise UsageError(f"name each run once, and at most {len(charts.COLORS)}")
+    common = os.path.commonpath([folder.parent for folder in folders])
+    histories = {str(x.relative_to(common)): read_history(y) for x, y in zip(folders, run_dirs, strict=True)}
+    runs = {name: _overview(history) for name, history in histories.items()}
+    options = dict.fromkeys(option for run in runs.values() for option in run.settings)
+    return _write(
+        "comparison",
+        output or run_dirs[0] / "comparison.html",
+        name=" and ".join(runs),
+        runs=runs,
+        colors=charts.COLORS,
+        results=list(dict.fromkeys(metric for run in runs.values() for metric in run.results)),
+        differences=[x for x in options if len({run.settings.get(x) for run in runs.values()}) > 1],
+        charts=compared_charts(histories),
+    )
+
+
+def _overview(history: History) -> Overview:
+    metrics, curves = history.metrics, Curves(history)
+    results = {"rollout/raw_reward": curves.late("rollout/raw_reward")}
+    results |= {name: list(metrics[name].values())[-1] for name in evaluations(metrics)}
+    return Overview(
+        rollouts=len(set().union(*(metrics.get(x, {}) for x in ("rollout/raw_reward", "perf/step_time")))),
+        seconds=curves.total("perf/step_time"),
+        status=history.status,
+        results=results,
+        findings=findings(history),
+        settings={name: _setting(value) for name, value in masked_options(history.settings).items()},
+    )
+
+
+def _write(template: str, output: Path, **values: Any) -> Path:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("slimerl.tracking", "."),
+        loader=jinja2.PackageLoader("slimerl.tracking", "pages"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "duration": _duration}
-    page = environment.get_template("report.html.jinja").render(
-        name=run_dir.resolve().name,
-        history=history,
-        rollouts=len(
-            set().union(*(history.metrics.get(x, {}) for x in ("rollout/raw_reward", "perf/step_time")))
-        ),
-        charts=_charts(history),
-        phases=_phases(history.metrics),
-        event_titles=EVENTS,
-        settings={name: _setting(value) for name, value in masked_options(history.settings).items()},
-    )
-    output = output or run_dir / "report.html"
+    page = environment.get_template(f"{template}.html.jinja").render(values)
     try:
         output.write_text(printable(page), encoding="utf-8")
     except OSError as error:
         raise UsageError(f"cannot write {output}: {error.strerror}") from None
     return output
-
-
-def _charts(history: History) -> list[Chart]:
-    metrics = history.metrics
-    evaluations = {
-        name: "Evaluation: " + name.removeprefix("eval/")
-        for name in metrics
-        if f"{name}-truncated_ratio" in metrics or EVALUATION.fullmatch(name)
-    }
-    restarts = sorted({event["rollout_id"] for event in history.events if "rollout_id" in event})
-    drawn: list[Chart] = []
-    for name, title in ({"rollout/raw_reward": "Reward"} | evaluations | CURVES).items():
-        if name not in metrics:
-            continue
-        curves = {"mean": metrics[name]}
-        curves |= {x.removeprefix(f"{name}-"): metrics[x] for x in metrics if x.startswith(f"{name}-pass@")}
-        if curves.get("pass@1") == curves["mean"]:  # as with rewards of 0 or 1: one would hide the other
-            del curves["pass@1"]
-        if name.startswith("train/"):
-            svg = charts.draw(list(curves.values()), "optimizer step", [], name=str(len(drawn)))
-        else:
-            svg = charts.draw(list(curves.values()), "rollout", restarts, name=str(len(drawn)))
-        values = list(metrics[name].values())
-        legend = list(zip(curves, itertools.cycle(charts.COLORS))) if len(curves) > 1 else []
-        drawn.append(Chart(title, name, values[0], values[-1], legend, svg))
-    return drawn
 
 
 def _phases(metrics: dict[str, Series]) -> list[Phase]:

@@ -1,7 +1,6 @@
 """Turns what a run does into metrics, events and console lines."""
 
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from slimerl.config.options import Config
@@ -52,9 +51,10 @@ class RunLogger:
         self.tracker.log({"rollout/step": rollout_id} | metrics | faults)
         log.info(step_line(rollout_id, self.rollouts, metrics | self._last_step))
 
-    def evaluation(self, trained: int, names: Iterable[str], metrics: Metrics) -> None:
+    def evaluation(self, trained: int, summaries: dict[str, Summary], metrics: Metrics) -> None:
+        self.tracker.keep_evaluation(trained, summaries, self.tokenizer)
         self.tracker.log({"eval/step": trained} | metrics)
-        scores = (f"eval/{name} {metrics.get(f'eval/{name}', float('nan')):.3f}" for name in names)
+        scores = (f"eval/{name} {metrics.get(f'eval/{name}', float('nan')):.3f}" for name in summaries)
         log.info(f"{'  '.join(scores)}  after {trained} rollouts")
 
     def fault(self, kind: str, message: str, rollout_id: int) -> None:

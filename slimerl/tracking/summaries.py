@@ -9,9 +9,12 @@ from statistics import fmean, median
 
 from slimerl.config.options import TrackingOptions
 from slimerl.types.batch import Metrics
-from slimerl.types.sample import Group, Sample, Status
+from slimerl.types.sample import Group, Sample, Status, is_number
 
 KEPT_GROUPS = 2
+MAX_NAMES = 32  # of sources, and of reward parts, that get metrics of their own
+EPISODE_MEANS = ("calls", "branches", "tool_errors", "unparsed_calls", "environment_time")
+OF_EPISODES = (*EPISODE_MEANS, "prompt_tokens", "reused_tokens")
 STATS: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "median": median, "max": max, "min": min}
 MULTI_TURN = {
     "raw_response_length/response_length": "response",
@@ -26,29 +29,45 @@ class Summary:
     def __init__(self, reward_key: str | None, groups: Iterable[Group] = (), rounds: bool = False) -> None:
         self.reward_key, self._rounds = reward_key, rounds
         self.rewards: list[list[float]] = []  # by group and trajectory
-        self.columns: dict[str, list[float]] = defaultdict(list)  # by sample
+        self.columns: dict[str, list[float]] = defaultdict(list)  # by sample; an agent's episode is one
+        self.episodes: dict[str, list[float]] = defaultdict(list)  # what only those have
+        self.parts: dict[str, list[float]] = {}  # of dict rewards
+        self.sources: dict[str, Summary] = {}
         self.examples: list[Group] = []  # those whose rewards differ most
         for group in groups:
             self.add(group)
 
     def add(self, group: Group) -> None:
-        self.rewards.append(trajectory_rewards(group, self.reward_key))
         candidates = sorted(filter(None, [*self.examples, group]), key=lambda each: each[0].group_index or 0)
         self.examples = heapq.nlargest(KEPT_GROUPS, candidates, key=self._spread)
-        for sample in group:
+        self._count(group)
+        if group and (source := _source(group[0])):
+            name = source if source in self.sources or len(self.sources) < MAX_NAMES else "other"
+            self.sources.setdefault(name, Summary(self.reward_key))._count(group)
+
+    def _count(self, group: Group) -> None:
+        self.rewards.append(trajectory_rewards(group, self.reward_key))
+        for _, run in itertools.groupby(group, lambda x: x.rollout_id if x.episode else object()):
+            sample = (pieces := list(run))[-1]
             row = {
-                "response": sample.response_length,
-                "trained": sample.effective_response_length,
+                "response": sample.episode["sampled_tokens"] if sample.episode else sample.response_length,
+                "trained": sum(piece.effective_response_length for piece in pieces),
                 "total": len(sample.tokens),
-                "cached": sample.prefix_cache_info.cached_tokens,
-                "prompted": sample.prefix_cache_info.total_prompt_tokens,
+                "cached": sum(piece.prefix_cache_info.cached_tokens for piece in pieces),
+                "prompted": sum(piece.prefix_cache_info.total_prompt_tokens for piece in pieces),
                 "failed": sample.status is Status.FAILED,
                 "truncated": sample.status is Status.TRUNCATED,
                 "invalid": sample.score(self.reward_key) is None,
                 "rounds": _rounds(sample) if self._rounds else 0,
+                "environment": sample.non_generation_time,
             }
             for name, value in row.items():
                 self.columns[name].append(value)
+            for name in OF_EPISODES if sample.episode and not row["failed"] else ():
+                self.episodes[name].append((sample.episode or {})[name])
+            for name, part in sample.reward.items() if isinstance(sample.reward, dict) else ():
+                if is_number(part) and (name in self.parts or len(self.parts) < MAX_NAMES):
+                    self.parts.setdefault(name, []).append(float(part))
 
     def _spread(self, group: Group) -> float:
         rewards = trajectory_rewards(group, self.reward_key) or [0.0]
@@ -67,8 +86,10 @@ def rollout_metrics(summary: Summary, options: TrackingOptions) -> Metrics:
         "rollout/prefix_cache_hit_rate": sum(columns["cached"]) / (sum(columns["prompted"]) or math.inf),
         "rollout/avg_cached_tokens_per_sample": fmean(columns["cached"]),
     }
-    tied = [group[0] for group in summary.rewards if len(group) > 1 and min(group) == max(group)]
-    metrics.update(Counter(f"rollout/zero_std/count_{_reward_name(reward)}" for reward in tied))
+    metrics.update(Counter(f"rollout/zero_std/count_{_reward_name(reward)}" for reward in _ties(summary)))
+    metrics |= _signal("rollout", summary)
+    if any(columns["environment"]):
+        metrics |= {f"rollout/non_generation_time/{x}": f(columns["environment"]) for x, f in STATS.items()}
     if options.log_passrate:
         metrics |= _pass_rates("passrate/", summary.rewards)
     for name, column in MULTI_TURN.items() if options.log_multi_turn else ():
@@ -98,7 +119,43 @@ def trajectory_rewards(group: Group, reward_key: str | None) -> list[float]:
 def _sample_metrics(prefix: str, reward_name: str, summary: Summary) -> Metrics:
     metrics = {reward_name: fmean(itertools.chain(*summary.rewards))} if any(summary.rewards) else {}
     metrics |= {f"{prefix}/response_len/{name}": f(summary.columns["trained"]) for name, f in STATS.items()}
-    return metrics | {f"{prefix}/invalid_rewards": sum(summary.columns["invalid"])}
+    metrics[f"{prefix}/invalid_rewards"] = sum(summary.columns["invalid"])
+    for name, source in summary.sources.items():
+        of_source, columns = f"{prefix}/source/{name}", source.columns
+        metrics |= (
+            {f"{of_source}/reward": fmean(itertools.chain(*source.rewards))} if any(source.rewards) else {}
+        )
+        metrics[f"{of_source}/groups"] = len(source.rewards)
+        metrics[f"{of_source}/response_len"] = fmean(columns["trained"])
+        metrics[f"{of_source}/truncated_ratio"] = fmean(columns["truncated"])
+        metrics |= _signal(of_source, source) | _parts(of_source, source)
+    if episodes := summary.episodes:
+        metrics |= {f"{prefix}/episode/{name}": fmean(episodes[name]) for name in EPISODE_MEANS}
+        metrics[f"{prefix}/episode/reused_ratio"] = sum(episodes["reused_tokens"]) / sum(
+            episodes["prompt_tokens"]
+        )
+    return metrics | _parts(prefix, summary)
+
+
+def _parts(prefix: str, summary: Summary) -> Metrics:
+    return {f"{prefix}/reward/{name}": fmean(values) for name, values in summary.parts.items()}
+
+
+def _ties(summary: Summary) -> list[float]:
+    """The reward of each group that teaches nothing."""
+    return [group[0] for group in summary.rewards if len(group) > 1 and min(group) == max(group)]
+
+
+def _signal(prefix: str, summary: Summary) -> Metrics:
+    compared = sum(len(group) > 1 for group in summary.rewards)
+    return {f"{prefix}/zero_std_ratio": len(_ties(summary)) / compared} if compared else {}
+
+
+def _source(sample: Sample) -> str | None:
+    """Its set, or else what its metadata calls its source, in slime's word or in verl's."""
+    metadata = sample.metadata or {}
+    name = sample.source or metadata.get("source_name") or metadata.get("data_source")
+    return f"{name!s:.80}" if name else None
 
 
 def _reward_name(reward: float) -> str:
@@ -121,6 +178,8 @@ def _pass_rates(prefix: str, rewards: list[list[float]]) -> dict[str, float]:
 
 def _rounds(sample: Sample) -> int:
     """What the plug-in counted, or else the stretches of trained tokens."""
+    if sample.episode:
+        return sample.episode["calls"]
     if "round_number" in sample.metadata:
         return sample.metadata["round_number"]
     return sum(trained for trained, _ in itertools.groupby(sample.loss_mask or [1], bool))

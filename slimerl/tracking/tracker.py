@@ -1,9 +1,11 @@
-"""Writes a run's folder: its options, metrics, events and a few samples."""
+"""Writes a run's folder: its options, metrics, events, a few samples, and how it ended."""
 
 import contextlib
 import json
 import math
 import os
+import traceback
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,14 @@ from typing import Any
 from slimerl.config.options import TrackingOptions
 from slimerl.tracking.dashboards import TensorBoard, Wandb
 from slimerl.tracking.summaries import Summary
-from slimerl.tracking.transcripts import transcribe
+from slimerl.tracking.transcripts import GroupTranscript, transcribe
 from slimerl.types.credentials import masked, masked_options
 from slimerl.types.engine import Json
-from slimerl.types.errors import writing
+from slimerl.types.errors import SlimerlError, Terminated, writing
 from slimerl.types.sample import Group
 
 AXES = ("train/step", "eval/step", "rollout/step")
+STATUS, EVALUATION = "status.json", "eval_samples.json"
 
 KEPT_ROLLOUTS = 8  # and the latest
 KEPT_SAMPLES = 8
@@ -51,15 +54,12 @@ class Tracker:
                 dashboard.log(finite, axis, step)
 
     def event(self, kind: str, message: str, rollout_id: int) -> None:
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        record = {"time": now, "kind": kind, "rollout_id": rollout_id, "message": masked(message)}
+        record = {"time": _now(), "kind": kind, "rollout_id": rollout_id, "message": masked(message)}
         self._append("events.jsonl", record)
 
     def keep_samples(self, rollout_id: int, summary: Summary, tokenizer: Any) -> None:
         """Keeps its examples. Earlier rollouts thin out to a few, evenly spaced."""
-        key = summary.reward_key
-        kept = [transcribe(_extremes(x, key), tokenizer, key, KEPT_CHARACTERS) for x in summary.examples]
-        folder = self.run_dir / "samples"
+        kept, folder = _examples(summary, tokenizer), self.run_dir / "samples"
         self._replace(folder / f"{rollout_id}.json", json.dumps({"rollout_id": rollout_id, "groups": kept}))
         stride = 2 ** (rollout_id // KEPT_ROLLOUTS).bit_length()
         wanted = {f"{each}.json" for each in (*range(0, rollout_id, stride), rollout_id)}
@@ -67,10 +67,35 @@ class Tracker:
             if path.stem.isdigit() and path.name not in wanted:
                 path.unlink()
 
+    def keep_evaluation(self, trained: int, summaries: dict[str, Summary], tokenizer: Any) -> None:
+        """Keeps the examples of the latest one."""
+        sets = {name: _examples(summary, tokenizer) for name, summary in summaries.items()}
+        self._replace(self.run_dir / EVALUATION, json.dumps({"trained": trained, "sets": sets}))
+
+    @contextlib.contextmanager
+    def recording_the_end(self) -> Iterator[None]:
+        """A run that is killed stays "running"."""
+        self._set_status("running", "")
+        try:
+            yield
+        except BaseException as error:
+            state = "stopped" if isinstance(error, Terminated | KeyboardInterrupt) else "failed"
+            cause = (
+                str(error) if isinstance(error, SlimerlError) else "".join(traceback.format_exception(error))
+            )
+            with contextlib.suppress(SlimerlError):  # the cause may be a full disk
+                self._set_status(state, "interrupted" if isinstance(error, KeyboardInterrupt) else cause)
+            raise
+        self._set_status("finished", "")
+
     def close(self) -> None:
         while self._dashboards:
             with contextlib.suppress(OSError):  # `log` has reported a full disk
                 self._dashboards.pop().close()
+
+    def _set_status(self, state: str, message: str) -> None:
+        status = {"state": state, "time": _now(), "message": masked(message[-KEPT_CHARACTERS:])}
+        self._replace(self.run_dir / STATUS, json.dumps(status) + "\n")
 
     def _replace(self, path: Path, text: str) -> None:
         """All at once, since a report may be reading."""
@@ -91,9 +116,18 @@ def foreign_files(run_dir: Path) -> list[Path]:
         options = json.loads((run_dir / "options.json").read_bytes())
         if {"hf_checkpoint", "max_engine_restarts"} <= set(options):
             return []
-    files = [run_dir / name for name in ("options.json", "metrics.jsonl", "events.jsonl")]
+    files = [run_dir / name for name in ("options.json", "metrics.jsonl", "events.jsonl", STATUS, EVALUATION)]
     files += [path for path in run_dir.glob("samples/*.json") if path.stem.isdigit()]
     return [path for path in files if path.exists()]
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _examples(summary: Summary, tokenizer: Any) -> list[GroupTranscript]:
+    key = summary.reward_key
+    return [transcribe(_extremes(group, key), tokenizer, key, KEPT_CHARACTERS) for group in summary.examples]
 
 
 def _plain(value: Any) -> Any:

@@ -22,6 +22,7 @@ class Sequence:
     weight: float = 0.0  # of each loss token in its step's loss
     columns: dict[str, np.ndarray] = field(default_factory=dict)  # each [loss tokens]: advantages, ...
     routes: np.ndarray | None = None  # [length - 1, layers, top_k]: the engine's experts
+    temperature: float | None = None  # at which it was sampled, if not the run's
 
     def inputs(self, whole: bool = False) -> np.ndarray:
         """The tokens to run: by default only those that some loss token is predicted from."""

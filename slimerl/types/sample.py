@@ -5,8 +5,9 @@ import copy
 import enum
 import math
 import numbers
+import sys
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from slimerl.types.errors import SlimerlError
 
@@ -82,6 +83,9 @@ class Sample:
     engine: str | None = None  # the last one to generate for it
     open_turn: int = 0  # tokens at its end of a model turn that was cut off
     origin: dict[str, Any] | None = None  # between partial rollouts: the sample as it was drawn
+    source: str | None = None  # its set in --data-config, which may also give the next two
+    sampling_params: dict[str, Any] | None = None  # that replace the run's
+    reward_key: str | None = None
     episode: dict[str, Any] | None = None  # an agent's calls, branches, output and so on, in each piece
 
     @property
@@ -97,14 +101,15 @@ class Sample:
         return self.status not in (Status.PENDING, Status.ABORTED)
 
     def get_reward_value(self, args: Any) -> Any:
-        if args.reward_key and isinstance(self.reward, dict):
-            return self.reward[args.reward_key]
+        if (key := self.reward_key or args.reward_key) and isinstance(self.reward, dict):
+            return self.reward[key]
         return self.reward
 
     def score(self, key: str | None) -> float | None:
         """The reward as a number. None, and so not trained, if it failed, is missing or is not finite."""
         value: Any = None if self.status is Status.FAILED else self.reward
         if isinstance(value, dict):
+            key = self.reward_key or key
             if (key or "score") not in value:
                 raise SlimerlError(f"a reward has the keys {list(value)}: name one with --reward-key")
             value = value[key or "score"]
@@ -207,3 +212,8 @@ def _from_known_keys(kind: type, data: dict[str, Any] | None) -> Any:
 def distinct(values: list[int]) -> list[int]:
     """In their order. Most lists hold one value, and `count` sees that ten times faster."""
     return values[:1] if values and values.count(values[0]) == len(values) else list(dict.fromkeys(values))
+
+
+def is_number(value: Any) -> bool:
+    """Finite, and not too large for a float."""
+    return isinstance(value, numbers.Real) and abs(cast(float, value)) <= sys.float_info.max

@@ -154,7 +154,7 @@ def test_an_answer_gets_an_end_token_if_the_template_has_none(prompts):
 def test_with_no_template_a_label_is_trained_after_its_prompt(prompts):
     found = prompts(None, {"input": "2+2=", "label": 4}, label_key="label")
     assert (text(found), trained(found)) == ("<bos>2+2=4<eos>", ["4<eos>"])
-    with pytest.raises(UsageError, match="give one as chat_template in --apply-chat-template-kwargs"):
+    with pytest.raises(UsageError, match="give one with --chat-template"):
         prompts(None, [Q, ANSWER, Q, ANSWER])
     assert prompts(None, [Q, ANSWER, Q, ANSWER], apply_chat_template_kwargs={"chat_template": ENCODING})
 

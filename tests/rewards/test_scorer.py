@@ -187,11 +187,11 @@ def test_a_reward_server(monkeypatch):
         app = web.Application()
         app.router.add_post("/", answer)
         async with TestServer(app) as server:
-            samples = saying("echo", "flaky", "400", "503", "html", "slow", prompt="p", label=4)
+            samples = saying("echo", "flaky", "400", "503", "html", "slow", prompt="p", label=4, metadata={"unit": "m"})
             return await scored(
                 samples, rm_type="remote_rm", rm_url=str(server.make_url("/")), reward_timeout=1
             )
 
-    echo = {"prompt": "p", "response": "echo", "label": 4}
+    echo = {"prompt": "p", "response": "echo", "label": 4, "metadata": {"unit": "m"}}
     assert asyncio.run(run()) == ([echo, 1, None, None, None, None], 1, 3)
     assert calls == {"echo": 1, "flaky": 3, "400": 1, "503": 3, "html": 1, "slow": 1}

@@ -42,6 +42,7 @@ def test_rollout_metrics():
         "rollout/response_len/max": 10,
         "rollout/response_len/min": 1,
         "rollout/zero_std/count_1.0": 1,
+        "rollout/zero_std_ratio": 0.5,
         "rollout/prefix_cache_hit_rate": 0.25,
         "rollout/avg_cached_tokens_per_sample": 0.75,
     }
@@ -68,7 +69,7 @@ def test_pieces_of_a_trajectory_count_once():
 
 def test_continuous_rewards_make_few_names():
     groups = [group(value / 50, value / 50) for value in range(-500, 500)]
-    counts = {name: n for name, n in metrics_of(groups, None, PLAIN).items() if "zero_std" in name}
+    counts = {name: n for name, n in metrics_of(groups, None, PLAIN).items() if "zero_std/" in name}
     assert (len(counts), sum(counts.values())) == (42, 1000)
     assert "rollout/zero_std/count_-0.0" not in counts
 

@@ -21,7 +21,9 @@ class DataOptions(Options):
     """Prompts"""
 
     prompt_data: tuple[PathText, ...] = ()
-    """JSONL, JSON or Parquet files, or folders of them. path@[a:b] takes a slice of the rows."""
+    """JSONL, JSON or Parquet files, folders, or hf://OWNER/NAME[/SUBSET][:SPLIT]. @[a:b] slices one."""
+    data_config: PathText | None = None
+    """YAML file of prompt sets that are mixed by weight, each with its own reward and sampling."""
     input_key: str = "input"
     """Column of the prompt: a string or a list of messages. Dots reach into nested columns."""
     label_key: str | None = None
@@ -34,6 +36,8 @@ class DataOptions(Options):
     """Render a string prompt as a user turn. Lists of messages are always rendered."""
     apply_chat_template_kwargs: JsonObject = {}
     """More arguments for the chat template, as JSON."""
+    chat_template: PathText | None = None
+    """Jinja file that replaces the tokenizer's chat template, in exports too."""
     rollout_shuffle: bool = False
     """Shuffle the prompts anew in each epoch."""
     rollout_seed: Count = 42
@@ -79,13 +83,19 @@ class RewardOptions(Options):
     """Rewards"""
 
     rm_type: str | None = None
-    """math, deepscaler, dapo, f1, gpqa, random or remote_rm. A boxed_ prefix scores the last \\boxed{}."""
+    """math, deepscaler, dapo, f1, gpqa, random, remote_rm or judge. boxed_X scores the last \\boxed{}."""
     custom_rm_path: str | None = None
     """Your reward: (args, sample) -> float or dict."""
     group_rm: bool = False
     """Give --custom-rm-path a whole group, and take a list back."""
     rm_url: str | None = None
     """Address of the reward server, or of a distillation teacher's /generate."""
+    judge_url: str | None = None
+    """OpenAI-compatible address for --rm-type judge, ending in /v1. Its key is SLIMERL_JUDGE_KEY."""
+    judge_model: str | None = None
+    """The model to ask for there."""
+    judge_template: PathText | None = None
+    """Jinja file of the judge's prompt. Default: one that asks whether the response is right."""
     reward_key: str | None = None
     """Which value of a dict reward to train on."""
     reward_timeout: PositiveFloat = 60.0

@@ -5,7 +5,7 @@ from slimerl.config.hub import local_folder, read_architecture
 from slimerl.config.options import DataOptions
 from slimerl.data.prompts import PromptSet
 from slimerl.data.source import PromptSource, take_oldest
-from slimerl.data.tokenizer import load_tokenizer
+from slimerl.data.tokenizer import load_tokenizer, with_template
 from slimerl.types.sample import Group
 
 
@@ -25,7 +25,12 @@ class RolloutDataSourceWithBuffer(PromptSource):
             for_plugin = bool(args.custom_generate_function_path or args.rollout_function_path)
             room = (args.rollout_max_context_len or read_architecture(folder).longest_context) - 1
             limit = min(args.rollout_max_prompt_len or room, room)
-            prompts = PromptSet(options, load_tokenizer(str(folder)), limit, for_plugin=for_plugin)
+            prompts = PromptSet(
+                options,
+                with_template(load_tokenizer(str(folder)), options.chat_template),
+                limit,
+                for_plugin=for_plugin,
+            )
         super().__init__(prompts, options, args.n_samples_per_prompt, buffer_filter(args))
 
     def save(self, rollout_id: int) -> None: ...

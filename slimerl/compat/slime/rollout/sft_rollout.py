@@ -1,7 +1,7 @@
 from typing import Any
 
 from slimerl.data.conversation import supervised_tokens
-from slimerl.data.tokenizer import load_tokenizer
+from slimerl.data.tokenizer import load_tokenizer, with_template
 from slimerl.types.errors import UsageError
 from slimerl.types.sample import Group, Sample, Status
 
@@ -13,7 +13,10 @@ def generate_rollout(args: Any, rollout_id: int, data_source: Any, evaluation: b
     groups = data_source.get_samples(args.rollout_batch_size)
     for group in groups:
         for sample in group:
-            _supervise(sample, load_tokenizer(args.hf_checkpoint))
+            _supervise(
+                sample,
+                with_template(load_tokenizer(args.hf_checkpoint), getattr(args, "chat_template", None)),
+            )
     return groups
 
 

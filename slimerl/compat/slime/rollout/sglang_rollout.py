@@ -8,7 +8,7 @@ from typing import Any
 from slimerl.compat import hooks
 from slimerl.compat.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, evaluation_data
 from slimerl.data.pending import PendingGroups, RolloutSource
-from slimerl.data.tokenizer import load_tokenizer
+from slimerl.data.tokenizer import load_tokenizer, with_template
 from slimerl.rollout.collector import Collector
 from slimerl.rollout.context import CONTEXT, Context, current_context
 from slimerl.rollout.episode import Episode, generate_trajectory
@@ -35,7 +35,11 @@ class _OneForEachRun(SingletonMeta):
 
 class GenerateState(metaclass=_OneForEachRun):
     def __init__(self, args: Any) -> None:
-        self.args, self.tokenizer, self.processor = args, load_tokenizer(args.hf_checkpoint), None
+        self.args, self.tokenizer, self.processor = (
+            args,
+            with_template(load_tokenizer(args.hf_checkpoint), getattr(args, "chat_template", None)),
+            None,
+        )
         self.sampling_params = sampling_params(args)
         engines = max((args.rollout_num_gpus or 1) // args.rollout_num_gpus_per_engine, 1)
         self.semaphore = asyncio.Semaphore(args.sglang_server_concurrency * engines)

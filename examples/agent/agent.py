@@ -1,0 +1,70 @@
+"""An ordinary tool loop on OpenAI's client. `python agent.py FOLDER` writes its prompts.
+
+The question is someone's age or room. Each row draws both anew, so only the right tool call finds the answer.
+"""
+
+import json
+import random
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from openai import AsyncOpenAI
+
+NAME = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+TOOLS: Any = [
+    {"type": "function", "function": {"name": each, "parameters": NAME}} for each in ("age", "room")
+]
+EXAMPLE_CALL = {"name": "age", "arguments": '{"name": "Tom"}'}
+EXAMPLE = [  # without it, a model this small never writes a call
+    {"role": "user", "content": "How old is Tom?"},
+    {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": EXAMPLE_CALL}]},
+    {"role": "tool", "tool_call_id": "1", "content": "31"},
+    {"role": "assistant", "content": "31"},
+]
+QUESTIONS = {"age": "How old is {}?", "room": "Which room is {} in?"}
+NAMES = {
+    "train": "Ada Ben Carl Dora Emma Finn Gina Hugo Ivan Jane Kate Liam Mary Nina Omar Paul Rosa Sam Tina "
+    "Victor Walter Alice Bruno Clara David Elena Frank Grace Henry Irene Jack Laura",
+    "heldout": "Anna Bob Chris Diana Eric Fiona George Helen James Karen Leo Maria Nick Olivia Peter Ruth",
+}
+
+
+async def agent(task: Any) -> dict[str, float]:
+    client = AsyncOpenAI(base_url=task.base_url, api_key=task.api_key)
+    messages: Any = [*EXAMPLE, {"role": "user", "content": task.prompt}]
+    results = []
+    for _ in range(2):
+        reply = await client.chat.completions.create(
+            model=task.model, messages=messages, tools=TOOLS, max_tokens=12
+        )
+        messages.append(message := reply.choices[0].message)
+        if not message.tool_calls:
+            break
+        for call in message.tool_calls:
+            results.append(look_up(task.metadata, call.function.name, json.loads(call.function.arguments)))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": results[-1]})
+    right = re.findall(r"\d+", message.content or "") == [task.label]
+    return {"score": float(right), "looked_up": float(task.label in results)}
+
+
+def look_up(person: dict[str, str], tool: str, arguments: dict[str, Any]) -> str:
+    return person[tool] if arguments == {"name": person["name"]} else "Error: no such name"
+
+
+def write_prompts(folder: Path) -> None:
+    rng = random.Random(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    for part, repeats in (("train", 4), ("heldout", 1)):
+        rows = []
+        for name in NAMES[part].split() * repeats:
+            for tool, question in QUESTIONS.items():
+                age, room = map(str, rng.sample(range(10, 100), 2))
+                person = {"name": name, "age": age, "room": room, "source_name": tool}
+                rows.append({"input": question.format(name), "label": person[tool], "metadata": person})
+        (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    write_prompts(Path(sys.argv[1]))
