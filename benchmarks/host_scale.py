@@ -34,12 +34,12 @@ class CannedEngine(ScriptedEngine):
 
     def __init__(self) -> None:
         super().__init__(context=2 * TOKENS, record=False)
-        rng, self.replies = random.Random(0), []
+        rng, self.bodies = random.Random(0), []
         for _ in range(GROUP):
             ids = rng.choices(range(VOCAB), k=TOKENS)
             meta = {"finish_reason": {"type": "length"}, "weight_version": "0"}
             meta["output_token_logprobs"] = [[-rng.expovariate(1), token, None] for token in ids]
-            self.replies.append(
+            self.bodies.append(
                 json.dumps(
                     {"text": "word" * TOKENS, "output_ids": ids, "meta_info": meta}, separators=(",", ":")
                 ).encode()
@@ -48,8 +48,8 @@ class CannedEngine(ScriptedEngine):
     async def _generate(self, request: dict) -> web.Response:
         if request["sampling_params"]["max_new_tokens"] != TOKENS:
             return await super()._generate(request)
-        self.replies.append(self.replies.pop(0))
-        return web.Response(body=self.replies[0], content_type="application/json")
+        self.bodies.append(self.bodies.pop(0))
+        return web.Response(body=self.bodies[0], content_type="application/json")
 
 
 async def reward(args: object, sample: Sample) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from pydantic_core import from_json
@@ -18,6 +19,7 @@ MARKED_TOOL = {
 }
 GIVE_A_TEMPLATE = "give one with --chat-template"
 REMEMBERED_SHAPES = 4096
+RECENT_TEXTS = 16  # a group's episodes all begin with the same one
 
 
 class TemplateFormat:
@@ -27,6 +29,7 @@ class TemplateFormat:
         if not (tokenizer.chat_template or "chat_template" in settings):
             raise UsageError(f"an agent needs a chat template, and the tokenizer has none; {GIVE_A_TEMPLATE}")
         self._tokenizer, self._settings, self.end_tokens = tokenizer, settings, end_tokens
+        self._encoded = lru_cache(RECENT_TEXTS)(partial(tokenizer.encode, add_special_tokens=False))
         self._forms: dict[Hashable, tuple[Form, ...]] = {}
         self._shows_tools = MARKER in self._probe(tools=[MARKED_TOOL])
         self._thought_key = next((key for key in THOUGHT_KEYS if MARKER in self._probe({key: MARKER})), "")
@@ -52,7 +55,7 @@ class TemplateFormat:
     def encode(self, text: str, continues: bool) -> list[int]:
         """Some tokenizers put a space before a text, but not after a special token."""
         lead = next(iter(self.turn_ends), "") if continues else ""
-        return self._tokenizer.encode(lead + text, add_special_tokens=False)[bool(lead) :]
+        return self._encoded(lead + text)[bool(lead) :]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=skip_special_tokens)

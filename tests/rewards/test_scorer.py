@@ -187,7 +187,9 @@ def test_a_reward_server(monkeypatch):
         app = web.Application()
         app.router.add_post("/", answer)
         async with TestServer(app) as server:
-            samples = saying("echo", "flaky", "400", "503", "html", "slow", prompt="p", label=4, metadata={"unit": "m"})
+            samples = saying(
+                "echo", "flaky", "400", "503", "html", "slow", prompt="p", label=4, metadata={"unit": "m"}
+            )
             return await scored(
                 samples, rm_type="remote_rm", rm_url=str(server.make_url("/")), reward_timeout=1
             )
