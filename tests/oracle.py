@@ -47,6 +47,7 @@ def load(folder):
 def log_probs(model, sample, temperature=1.0):
     """Log-probs and entropies of the loss tokens."""
     tokens = torch.tensor(sample.tokens)
+    temperature = (sample.sampling_params or {}).get("temperature", temperature)
     logits = model(tokens[None]).logits[0, -sample.response_length - 1 : -1] / temperature
     distribution = torch.distributions.Categorical(logits=logits)
     mask = torch.tensor(sample.loss_mask).bool()

@@ -128,8 +128,9 @@ async def running(folder, flags="", engines=1, asynchronous=False, info=None, ed
             exits.push_async_callback(server.stop)
             server.info |= info or {}
         addresses = [server.address for server in servers] or engines
+        prompts = "" if "--data-config" in flags else f"--prompt-data {folder}/prompts.jsonl"
         usual = (
-            f"--hf-checkpoint {folder}/model --prompt-data {folder}/prompts.jsonl --label-key label "
+            f"--hf-checkpoint {folder}/model {prompts} --label-key label "
             "--device cpu --rm-type random --num-rollout 10 --rollout-batch-size 2 --n-samples-per-prompt 2 "
             f"--rollout-max-response-len 8 --rollout-external-engine-addrs {' '.join(addresses)} "
             "--update-weight-transport disk"

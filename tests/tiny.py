@@ -1,6 +1,7 @@
 """Tiny random models and a tokenizer, built on the spot."""
 
 import json
+import random
 import string
 from pathlib import Path
 
@@ -69,6 +70,25 @@ def model(folder, family="qwen3", seed=0, **overrides):
     network.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def taught(folder, example):
+    """A model that has seen enough texts of `example(rng)`, all of one length, to write some of its own."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    network, encode = AutoModelForCausalLM.from_pretrained(model(folder)), tokenizer().encode
+    optimizer, rng = torch.optim.Adam(network.parameters(), 1e-2), random.Random(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    for _ in range(200):
+        batch = torch.tensor([encode(example(rng), add_special_tokens=False) for _ in range(4)])
+        network(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.set_num_threads(threads)
+    network.save_pretrained(folder)
+    return folder
 
 
 def config_only(folder, family="qwen3", **overrides):

@@ -1,6 +1,6 @@
 """An ordinary tool loop on OpenAI's client. `python agent.py FOLDER` writes its prompts.
 
-The question is someone's age or room. Each row draws both anew, so only the right tool call finds the answer.
+It is asked for someone's age, room or bus. Each row draws them anew, so only the right call finds the answer.
 """
 
 import json
@@ -12,10 +12,9 @@ from typing import Any
 
 from openai import AsyncOpenAI
 
+QUESTIONS = {"age": "How old is {}?", "room": "Which room is {} in?", "bus": "Which bus does {} take?"}
 NAME = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
-TOOLS: Any = [
-    {"type": "function", "function": {"name": each, "parameters": NAME}} for each in ("age", "room")
-]
+TOOLS: Any = [{"type": "function", "function": {"name": tool, "parameters": NAME}} for tool in QUESTIONS]
 EXAMPLE_CALL = {"name": "age", "arguments": '{"name": "Tom"}'}
 EXAMPLE = [  # without it, a model this small never writes a call
     {"role": "user", "content": "How old is Tom?"},
@@ -23,7 +22,6 @@ EXAMPLE = [  # without it, a model this small never writes a call
     {"role": "tool", "tool_call_id": "1", "content": "31"},
     {"role": "assistant", "content": "31"},
 ]
-QUESTIONS = {"age": "How old is {}?", "room": "Which room is {} in?"}
 NAMES = {
     "train": "Ada Ben Carl Dora Emma Finn Gina Hugo Ivan Jane Kate Liam Mary Nina Omar Paul Rosa Sam Tina "
     "Victor Walter Alice Bruno Clara David Elena Frank Grace Henry Irene Jack Laura",
@@ -60,8 +58,8 @@ def write_prompts(folder: Path) -> None:
         rows = []
         for name in NAMES[part].split() * repeats:
             for tool, question in QUESTIONS.items():
-                age, room = map(str, rng.sample(range(10, 100), 2))
-                person = {"name": name, "age": age, "room": room, "source_name": tool}
+                numbers = map(str, rng.sample(range(10, 100), len(QUESTIONS)))
+                person = {"name": name, "source_name": tool} | dict(zip(QUESTIONS, numbers, strict=True))
                 rows.append({"input": question.format(name), "label": person[tool], "metadata": person})
         (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 

@@ -34,24 +34,23 @@ class Agent:
 
     async def episode(self, drawn: Sample, context: Context) -> Group:
         """Its pieces, all with its reward. An episode that fails is one failed sample."""
-        failure, output, statistics = "crash", "", {}
+        failure, output = "crash", ""
         pieces = [replace(drawn, status=Status.FAILED)]
         async with self._places:
             session = Session(self.policy(drawn, context))
             with context.failures.watch(str(self._options.name), 1):
                 try:
                     outcome = await self._run(drawn, session)
-                    statistics = session.statistics()
                     _check(outcome, session, drawn, context)
                 except EpisodeFailed as error:
-                    failure, output, statistics = error.cause, error.output, session.statistics()
+                    failure, output = error.cause, error.output
                     raise
                 failure, output, pieces = "", outcome.output, session.pieces(drawn)
                 for piece in pieces:
                     piece.reward = outcome.reward
-        budget = context.sampling["max_new_tokens"]
+        statistics, budget = session.statistics(), context.sampling["max_new_tokens"]
         for piece in pieces:
-            piece.rollout_id, piece.non_generation_time = drawn.index, statistics.get("environment_time", 0.0)
+            piece.rollout_id, piece.non_generation_time = drawn.index, statistics["environment_time"]
             piece.episode = statistics | {"budget": budget, "failure": failure or None, "output": output}
         return pieces
 

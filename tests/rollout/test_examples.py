@@ -1,6 +1,5 @@
 import json
 import os
-import random
 import subprocess
 import sys
 
@@ -22,8 +21,11 @@ def dry_run(example, tmp_path, **variables):
     )
 
 
-def test_the_calculator_recipe_dry_runs(tmp_path):
-    result = dry_run("calculator", tmp_path)
+@pytest.mark.parametrize("example", ["calculator", "agent", "reasoning_gym"])
+def test_a_recipe_dry_runs(tmp_path, example):
+    if example == "reasoning_gym":
+        pytest.importorskip(example, reason="it needs the example's requirements.txt")
+    result = dry_run(example, tmp_path)
     assert result.returncode == 0, result.stderr
 
 
@@ -51,29 +53,10 @@ def test_the_calculator_does_arithmetic_and_nothing_else(expression, result):
     assert load_function(f"{CALCULATOR}/calculator.py:calculate")(expression) == result
 
 
-def tool_user(folder):
-    """A tiny model that has seen enough calls to make some of its own."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    network, tokenizer = AutoModelForCausalLM.from_pretrained(tiny.model(folder)), tiny.tokenizer()
-    optimizer, rng = torch.optim.Adam(network.parameters(), 1e-2), random.Random(0)
-
-    def example():
-        a, b = rng.randint(4, 5), rng.randint(4, 5)
-        call = f"<calc>{a}*{b}</calc><result>{a * b}</result>"
-        return tokenizer.encode(f"<user>Multiply {a} by {b}.<eos><assistant>{call}={a * b}<eos>")
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    for _ in range(200):
-        batch = torch.tensor([example() for _ in range(4)])
-        network(batch, labels=batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    torch.set_num_threads(threads)
-    network.save_pretrained(folder)
-    return folder
+def multiplication(rng):
+    a, b = rng.randint(4, 5), rng.randint(4, 5)
+    call = f"<calc>{a}*{b}</calc><result>{a * b}</result>"
+    return f"<bos><user>Multiply {a} by {b}.<eos><assistant>{call}={a * b}<eos>"
 
 
 @pytest.mark.e2e
@@ -87,7 +70,7 @@ def test_the_calculator_trains_exactly_what_a_real_engine_sampled(tmp_path):
         "--custom-megatron-init-path tests.rollout.plugin.import_slime "
         "--rollout-data-postprocess-path tests.rollout.plugin.write_trained_tokens"
     )
-    model = tool_user(tmp_path / "model")
+    model = tiny.taught(tmp_path / "model", multiplication)
     env = {"PYTHON": sys.executable, "MODEL": str(model), "OUT": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     with Command([CALCULATOR / "run.sh", *flags.split()], tmp_path, env) as run:
         run.finish()

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from slimerl.config.options import TrackingOptions
-from slimerl.tracking.report import write_report
+from slimerl.tracking.report import write_comparison, write_report
 from slimerl.tracking.summaries import Summary
 from slimerl.tracking.tracker import Tracker
 from slimerl.types.errors import UsageError
@@ -83,3 +83,35 @@ def test_wrong_paths_are_refused(tracker, tmp_path):
         write_report(tmp_path / "other")
     with pytest.raises(UsageError, match="cannot write"):
         write_report(tmp_path, tmp_path / "other" / "page.html")
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [(UsageError(MARKUP), f"Failed .* {re.escape(MARKUP)}"), (KeyboardInterrupt(), "Stopped .* interrupted")],
+)
+def test_it_says_how_the_run_ended(tracker, tmp_path, error, words):
+    assert "did not record how it ended" in Page(write_report(tmp_path)).text
+    with pytest.raises(type(error)), tracker.recording_the_end():
+        assert "Still running, or killed" in Page(write_report(tmp_path)).text
+        raise error
+    assert re.search(words, Page(write_report(tmp_path)).text)
+
+
+def test_runs_are_compared_by_results_options_and_curves(tmp_path):
+    folders = [tmp_path / "a/run", tmp_path / "b/run"]
+    for folder, lr, reward in zip(folders, (0.1, 0.2), (0.25, 0.75), strict=True):
+        tracker = Tracker(TrackingOptions(), folder, "id", {"lr": lr, "seed": 4321})
+        tracker.log({"rollout/step": 0, "rollout/raw_reward": reward, f"rollout/reward/{MARKUP}": 1})
+    tracker.log({"rollout/step": 0, "rollout/truncated_ratio": 0.5})
+    page = Page(write_comparison(folders))
+    for expected in (
+        "a/run b/run",
+        "rollout/raw_reward 0.25 0.75",
+        "lr 0.1 0.2",
+        "b/run 50% of recent samples",
+    ):
+        assert expected in page.text
+    assert "4321" not in page.text
+    assert (page.tags.count("svg"), page.tags.count("script")) == (3, 0)
+    with pytest.raises(UsageError, match="name each run once"):
+        write_comparison([folders[0], folders[0]])

@@ -109,3 +109,21 @@ def test_multi_turn():
     assert metrics["multi_turn/raw_response_length/response_length_max"] == 6
     assert metrics["multi_turn/wo_obs_response_length/response_length_mean"] == 2.5
     assert metrics["multi_turn/multi_turn_metric/round_number_mean"] == 3.5
+
+
+def test_sources_and_the_parts_of_a_reward_are_logged_apart():
+    maths = [sample({"score": x, "format": 1, "note": "text"}, source="maths") for x in (0, 1)]
+    code = [sample({"score": 1, "tests": x}, 4, metadata={"data_source": "code"}) for x in (2, 4)]
+    metrics = metrics_of([maths, code], "score", PLAIN)
+    expected = {"reward/score": 0.75, "reward/format": 1, "reward/tests": 3, "source/code/reward/tests": 3}
+    expected |= {"source/maths/reward": 0.5, "source/code/zero_std_ratio": 1, "source/code/response_len": 4}
+    assert {name: metrics[f"rollout/{name}"] for name in expected} == expected
+    assert "rollout/reward/note" not in metrics
+    assert eval_metrics("x", [maths, code], "score")["eval/x/source/code/reward"] == 1
+
+
+def test_a_source_or_a_part_for_each_row_makes_few_names():
+    groups = [[sample({"score": 1, f"test {i}": 1}, metadata={"source_name": i + 1})] for i in range(500)]
+    metrics = metrics_of(groups, "score", PLAIN)
+    assert metrics["rollout/source/other/groups"] == 500 - 32
+    assert sum(name.startswith("rollout/reward/") for name in metrics) == 32

@@ -1,7 +1,9 @@
 """Each estimator and loss trains as its paper says, on one rank and at DP 2 x CP 2."""
 
 import copy
+import itertools
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -143,6 +145,44 @@ def test_ppo(tiny_model, tmp_path, flags, settings, warm_up, layouts):
         assert max(column(metrics, "critic-value_clipfrac")) > 0
         ranks.train(model, "", [], tmp_path / "critic", weights={"policy": saved / "critic"})
         assert oracle.weight_error(critic.trunk, tmp_path / "critic") < 1e-4
+
+
+def test_each_prompt_set_is_trained_at_its_own_temperature(tiny_model, tmp_path):
+    rollouts, trained = copy.deepcopy(ROLLOUTS), oracle.load(tiny_model())
+    for sample in (sample for samples in rollouts for sample in samples):
+        sample.sampling_params = [{"temperature": 0.5}, {"temperature": 1.0}, {}][sample.group_index]
+    expected = papers.train(
+        trained, rollouts, loss=lambda row: papers.ppo(row) - 0.5 * row.entropy, temperature=1.3
+    )
+    for layout in (ONE_RANK, DP_CP, TP_PP):
+        flags = f"--entropy-coef 0.5 --rollout-temperature 1.3 {layout}"
+        agrees(tiny_model(), flags, trained, expected, tmp_path, rollouts)
+
+
+def by_call(sample):
+    """A piece for each stretch of loss tokens, whose prompt is all that stands before it."""
+    end = 0
+    for has_loss, stretch in itertools.groupby(sample.loss_mask):
+        start, end = end, end + len(list(stretch))
+        if has_loss:
+            piece = replace(
+                sample, rollout_id=sample.index, response_length=end - start, teacher_log_probs=None
+            )
+            piece.tokens = sample.tokens[: len(sample.tokens) - sample.response_length + end]
+            piece.loss_mask, piece.rollout_log_probs = (
+                [1] * (end - start),
+                sample.rollout_log_probs[start:end],
+            )
+            yield piece
+
+
+def test_an_episode_as_a_piece_for_each_call_gives_the_gradient_of_the_whole(tiny_model, tmp_path):
+    trained = oracle.load(tiny_model())
+    expected = papers.train(trained, ROLLOUTS)
+    pieces = [[piece for sample in samples for piece in by_call(sample)] for samples in ROLLOUTS]
+    assert len(pieces[0]) > 1.5 * len(ROLLOUTS[0])
+    for layout in (ONE_RANK, DP_CP):
+        agrees(tiny_model(), layout, trained, expected, tmp_path, pieces)
 
 
 def test_distillation_from_a_teacher_of_another_size(tiny_model, tmp_path):

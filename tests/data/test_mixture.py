@@ -1,0 +1,119 @@
+"""--data-config: several prompt sets, each with its weight, reward and sampling."""
+
+import json
+from collections import Counter
+
+import pytest
+import yaml
+
+from slimerl.compat.flags import parse
+from slimerl.config.training_sets import training_sets
+from slimerl.data.mixture import MixedSource
+from slimerl.launch.inputs import read_inputs
+from slimerl.launch.preview import Preview
+from slimerl.types.errors import UsageError
+from tests.scripted_engine import decode
+from tests.stack import in_a_loop
+
+
+@pytest.fixture
+def mixing(tmp_path, write):
+    """The flag for sets of these keys. A set's prompts are its name and a number."""
+
+    def flag(rows=7, **sets):
+        for name, keys in sets.items():
+            path = write([{"input": f"{name}{i}", "label": i} for i in range(rows)], f"{name}.jsonl")
+            sets[name] = {"path": path} | keys
+        (tmp_path / "sets.yaml").write_text(yaml.safe_dump({"datasets": sets}))
+        return f"--data-config {tmp_path}/sets.yaml"
+
+    return flag
+
+
+@pytest.fixture
+def source(load):
+    def build(flags):
+        config = parse(f"--hf-checkpoint any {flags}".split())
+        return MixedSource([(x, load(*x.data.prompt_data)) for x in training_sets(config)], config.data, 2)
+
+    return build
+
+
+def drawn(source, count):
+    return [group[0].prompt for group in source.get_samples(count)]
+
+
+def test_every_batch_has_the_shares_and_each_set_has_its_own_epochs(mixing, source):
+    mixed = source(mixing(a={"weight": 5}, b={"weight": 2}, c={}))
+    batches = [drawn(mixed, 8) for _ in range(20)]
+    for batch in batches:
+        assert Counter(prompt[0] for prompt in batch) == {"a": 5, "b": 2, "c": 1}
+    assert [x for batch in batches for x in batch if x[0] == "c"] == [f"c{i % 7}" for i in range(20)]
+
+
+@pytest.mark.parametrize("before", [0, 1, 11, 40])
+def test_a_resume_goes_on_exactly(mixing, source, before):
+    flags = mixing(a={"weight": 0.3}, b={"weight": 0.11}) + " --rollout-shuffle"
+    first, second = source(flags), source(flags)
+    first.add_samples(first.get_samples(before)[-1:])
+    second.check_prompts(state := json.loads(json.dumps(first.state_dict())))
+    second.load_state_dict(state)
+    assert second.get_samples(50) == first.get_samples(50)
+
+
+def test_a_resume_in_other_sets_needs_a_choice(mixing, source):
+    drawn(first := source(mixing(a={}, b={})), 4)
+    state = first.state_dict()
+    with pytest.raises(UsageError, match="trained on a, b, and --data-config has a, c"):
+        source(mixing(a={}, c={})).check_prompts(state)
+    with pytest.raises(UsageError, match="7 rows then, and 3 now"):
+        source(mixing(rows=3, a={}, b={})).check_prompts(state)
+    for choice, expected in (("restart", ["a0", "c0"]), ("continue", ["a2", "c0"])):
+        second = source(mixing(a={}, c={}) + f" --on-changed-prompts {choice}")
+        second.check_prompts(state)
+        second.load_state_dict(state)
+        assert drawn(second, 2) == expected
+
+
+def two_parts(args, sample):
+    return {"mine": 0.25, "other": sample.label}
+
+
+@in_a_loop
+async def test_each_set_is_sampled_scored_and_logged_in_its_own_way(mixing, stack):
+    own = {"custom_rm_path": "tests.data.test_mixture.two_parts", "reward_key": "mine", "temperature": 0.5}
+    flags = mixing(a={"rm_type": "f1"}, b=own | {"max_response_len": 3})
+    async with stack(f"{flags} --rollout-batch-size 4") as run:
+        batch = await run.manager.generate(0)
+    used = {
+        (decode(x["input_ids"])[-2], *map(x["sampling_params"].get, ("temperature", "max_new_tokens")))
+        for x in run.engine.generations
+    }
+    assert used == {("a", 1, 8), ("b", 0.5, 3)}
+    expected = {"a/reward": 0, "b/reward": 0.25, "b/reward/other": 0.5, "b/groups": 2, "b/response_len": 3}
+    assert {name: batch.metrics[f"rollout/source/{name}"] for name in expected} == expected
+    assert batch.metrics["rollout/raw_reward"] == 0.125
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "message"),
+    [
+        ({"weight": 0}, "", "set a: weight 0"),
+        ({"weight": float("inf")}, "", "set a: weight inf"),
+        ({"wieght": 2}, "", "unknown key 'wieght'.*weight"),
+        ({"temperature": 0}, "", "set a: temperature 0"),
+        ({"temperature": 0.5, "top_k": 1}, "", "greedy"),
+        ({"path": "absent.jsonl"}, "", "absent.jsonl"),
+        ({"rm_type": None}, "", "no reward is set for the set a"),
+        ({"rm_type": "mathh"}, "", "mathh"),
+        ({"rm_type": "math"}, "", "label_key for the set a"),
+        ({"stop_token_ids": [9999]}, "", "outside the model's vocabulary"),
+        ({}, "--custom-rm-path tests.data.test_mixture.two_parts", "would replace its rm_type"),
+        ({}, "--prompt-data other.jsonl", "--data-config.*--prompt-data|--prompt-data.*--data-config"),
+    ],
+)
+def test_what_cannot_run_is_refused_at_the_start(mixing, folder, keys, flags, message):
+    usual = f"--hf-checkpoint {folder}/model --device cpu --num-rollout 1 --rollout-batch-size 2"
+    words = f"{usual} --n-samples-per-prompt 2 {mixing(a={'rm_type': 'random'} | keys)} {flags}".split()
+    with pytest.raises(UsageError, match=message):
+        read_inputs(config := parse(words), Preview(config, False).plan)

@@ -1,0 +1,79 @@
+import asyncio
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from slimerl.config.options import RewardOptions
+from slimerl.rewards import remote
+from slimerl.rewards.judge import read_judge_template, read_verdict
+from slimerl.types.errors import UsageError
+from tests.rewards.test_scorer import saying, scored
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [
+        ("It adds 2 and 2.\nScore: 1", 1),
+        ("**Score:** 0.5\n", 0.5),
+        ("Rating: [[7]]", 7),
+        ("Score: 3 out of 4.", 0.75),
+        ("Score (0 to 10): 8/10", 0.8),
+        ("<think>Score: 1?</think>No.", 0),
+        ("Verdict: Correct", 1),
+        ('Fine.\n```json\n{"score": 1,\n "style": 0.5}\n```', {"score": 1, "style": 0.5}),
+        ('It says "Score: 1" of itself.\nScore: 0', 0),
+        ("Score: 1\nI cannot grade this.", None),
+        ("Score: 1 or 0", None),
+        ("Score: 1/0", None),
+        ("", None),
+    ],
+)
+def test_only_the_end_of_a_reply_is_the_verdict(reply, verdict):
+    assert read_verdict(reply) == verdict
+
+
+def test_a_judge_gets_the_template_and_what_it_cannot_grade_has_no_reward(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(remote, "FIRST_BACK_OFF", 0.001)
+    monkeypatch.setenv("SLIMERL_JUDGE_KEY", "the-judges-key")
+    (tmp_path / "judge.jinja").write_text("\ufeff{{ prompt }} {{ label }} {{ metadata.unit }}|{{ response }}")
+    seen = []
+
+    async def answer(request):
+        body = await request.json()
+        assert (body["model"], request.headers["Authorization"]) == ("big", "Bearer the-judges-key")
+        case, _, response = body["messages"][0]["content"].partition("|")
+        seen.append(response)
+        assert case == "How far? 4 km"
+        if response == "refused" or (response == "busy" and seen.count("busy") == 1):
+            return web.Response(status=429 if response == "busy" else 401, text="the-judges-key")
+        text = {"vague": "Hmm.", "parts": '{"score": 1, "style": 0}'}.get(response, "Score: 0.5")
+        choice = {"message": {"content": text}, "finish_reason": "length" if response == "cut" else "stop"}
+        return web.json_response({"choices": [] if response == "empty" else [choice]})
+
+    async def main():
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions", answer)
+        responses = "refused", "{{ label }}", "busy", "parts", "vague", "cut", "empty"
+        samples = saying(*responses, prompt="How far?", label=4, metadata={"unit": "km"})
+        async with TestServer(app) as server:
+            judge = {"judge_url": str(server.make_url("/v1/")), "judge_model": "big"}
+            return await scored(samples, rm_type="judge", judge_template=f"{tmp_path}/judge.jinja", **judge)
+
+    assert asyncio.run(main()) == ([None, 0.5, 0.5, {"score": 1, "style": 0}, None, None, None], 0, 4)
+    assert "{{ label }}" in seen  # a response stays text
+    assert "the-judges-key" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n{{ response", "line 2"),
+        ("{{ answer }}{{ response }}", "reads answer"),
+        ("{response}", "never shows"),
+    ],
+)
+def test_a_template_that_cannot_work_is_refused(tmp_path, text, message):
+    (tmp_path / "judge.jinja").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read_judge_template(RewardOptions(judge_template=f"{tmp_path}/judge.jinja"))
