@@ -6,7 +6,7 @@ import random
 from typing import Any
 from urllib.parse import urlsplit
 
-CALLS, TURNS, WORDS = 6, 20, 190  # so that its history of 41 messages has 8,000 tokens
+CALLS, TURNS, WORDS = 6, 20, 173  # so that its later calls, of about 47 messages, average 8,000 tokens
 VOCABULARY = "the of and to in is that for it as with was on be by at this have from or one had not but what"
 FUNCTION = {"name": "look", "parameters": {"type": "object", "properties": {"path": {"type": "string"}}}}
 TOOLS = {

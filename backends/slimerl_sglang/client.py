@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 import simdjson
+from pydantic_core import to_json
 from yarl import URL
 
 from slimerl.types.engine import Json, MemoryTag, ParsedCalls
@@ -40,6 +41,7 @@ class SGLangClient:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             headers={"Authorization": f"Bearer {key}"} if key and not url.user else None,
             timeout=aiohttp.ClientTimeout(total=None),
+            json_serialize=lambda body: to_json(body).decode(),  # five times faster on a list of ids
         )
 
     async def call(

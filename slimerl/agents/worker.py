@@ -7,6 +7,7 @@ agent, drains its output, and kills all that it started once it ends or the driv
 import asyncio
 import contextlib
 import ctypes
+import gc
 import importlib
 import inspect
 import json
@@ -65,6 +66,7 @@ def serve(control_fd: int) -> None:
         control.send(traceback.format_exc()[-4000:].encode(errors="replace"))
         return
     control.send(b"\0")
+    gc.freeze()  # or each process's first collection would copy the pages that they share
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the supervisors
     while sockets := socket.recv_fds(control, 1, 1)[1]:
         if not os.fork():
