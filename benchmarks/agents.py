@@ -1,6 +1,7 @@
 """What agents cost: `python -m benchmarks.agents [--only endpoint|branches]`.
 
 endpoint: 1,024 episodes, each a process, against a canned engine that answers only once all of them wait.
+    What it adds is the driver's CPU time for a call, less that for the engine's request alone.
 branches: an episode of 20 calls whose template drops earlier reasoning, trained as a tree and call by call.
 Both use SmolLM2-135M-Instruct. Exits with status 1 if a target is missed.
 """
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -66,8 +68,8 @@ async def serve() -> None:
     await asyncio.to_thread(sys.stdin.read)
 
 
-async def measure_calls(folder: Path, address: str) -> tuple[float, float, float]:
-    """The driver's CPU milliseconds for a first call and for a later one, and the tokens of a later one."""
+async def measure_calls(folder: Path, address: str) -> tuple[float, float, float, float]:
+    """The driver's CPU milliseconds for a first call, a later one and a bare request; and their tokens."""
     flags = (
         f"--agent-function-path benchmarks.light_agent.agent --chat-template {TEMPLATE} "
         f"--rollout-batch-size {EPISODES} --n-samples-per-prompt 1 --sglang-server-concurrency {EPISODES} "
@@ -75,19 +77,26 @@ async def measure_calls(folder: Path, address: str) -> tuple[float, float, float
     )
     async with running(folder, flags, [address]) as run:
         generate, lengths, clock = run.dispatcher.generate, [], [time.process_time()]
+        latest: dict = {}
 
         async def counted(request: dict, *more: Any, **options: Any) -> dict:
             lengths.append(len(request["input_ids"]))
+            latest.update(request)
             if len(lengths) % EPISODES == 0:
                 clock.append(time.process_time())
             return await generate(request, *more, **options)
 
         run.dispatcher.generate = counted
         metrics = (await run.manager.generate(0)).metrics
+        tokens, started = fmean(lengths[EPISODES:]), time.process_time()
+        request = latest | {"input_ids": latest["input_ids"][: round(tokens)]}
+        for _ in range(light_agent.CALLS):
+            await asyncio.gather(*(generate(request, earlier=0) for _ in range(EPISODES)))
+        bare = (time.process_time() - started) / len(lengths)
     assert (metrics["rollout/episode/calls"], metrics["rollout/episode/branches"]) == (light_agent.CALLS, 1)
     assert not metrics["rollout/failed_samples"]
     later = (clock[-1] - clock[1]) / (len(lengths) - EPISODES)
-    return 1000 * (clock[1] - clock[0]) / EPISODES, 1000 * later, fmean(lengths[EPISODES:])
+    return 1000 * (clock[1] - clock[0]) / EPISODES, 1000 * later, 1000 * bare, tokens
 
 
 def endpoint(folder: Path) -> bool:
@@ -102,9 +111,12 @@ def endpoint(folder: Path) -> bool:
         address = engine.stdout.readline().strip()
         for route in light_agent.TOOLS:
             (folder / "prompts.jsonl").write_text(json.dumps({"input": route, "label": 0}))
-            first, later, tokens = event_loop.run(measure_calls(folder, address), 600)
-            print(f"{route}: {later:.2f} ms a call at {tokens:.0f} tokens; {first:.1f} ms for the first call")
-            worst = max(worst, later)
+            first, later, bare, tokens = event_loop.run(measure_calls(folder, address), 600)
+            print(
+                f"{route}: adds {later - bare:.2f} ms to the {bare:.2f} ms of a request at {tokens:.0f} "
+                f"tokens; a first call, which encodes them all, takes {first:.1f} ms"
+            )
+            worst = max(worst, later - bare)
     return worst < MOST_MILLISECONDS
 
 
@@ -124,10 +136,10 @@ async def reasoning_episode() -> tuple[list[slimerl.Sample], list[slimerl.Sample
     def words(count: int) -> str:
         return " ".join(rng.choices(light_agent.VOCABULARY.split(), k=count))
 
-    async def generate(prompt: list[int], sampling: dict) -> dict:
+    async def generate(prompt: Sequence[int], sampling: dict) -> dict:
         reply = chat.encode(f"<think>{words(REASONING)}</think>{words(ANSWER)}<|im_end|>", False)
         calls.append(drawn.copy())
-        calls[-1].tokens, calls[-1].response_length = prompt + reply, len(reply)
+        calls[-1].tokens, calls[-1].response_length = [*prompt, *reply], len(reply)
         meta = {"finish_reason": {"type": "stop"}, "log_probs": [0.0] * len(reply)}
         return {"output_ids": reply, "meta_info": meta}
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 import numpy as np
+import orjson
 import simdjson
 from pydantic_core import to_json
 from yarl import URL
@@ -41,7 +42,7 @@ class SGLangClient:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             headers={"Authorization": f"Bearer {key}"} if key and not url.user else None,
             timeout=aiohttp.ClientTimeout(total=None),
-            json_serialize=lambda body: to_json(body).decode(),  # five times faster on a list of ids
+            json_serialize=_as_json,
         )
 
     async def call(
@@ -160,6 +161,13 @@ class SGLangClient:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+def _as_json(body: Json) -> str:
+    """orjson writes an agent's array of ids directly, but would turn a plug-in's infinite bias into null."""
+    if isinstance(body.get("input_ids"), array):
+        return orjson.dumps(body, np.asarray, orjson.OPT_SERIALIZE_NUMPY).decode()
+    return to_json(body).decode()
 
 
 def _read_sampled(parser: simdjson.Parser, content: bytes) -> Json:

@@ -1,7 +1,7 @@
 """What the three APIs have in common: a call to the model, its answer, its errors, and checked fields."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -94,10 +94,10 @@ class Fields:
     def inner(self, name: str) -> "Fields":
         return Fields(self.get(name, dict) or {}, self._path(name))
 
-    def each(self, name: str, most: int = MAX_MESSAGES) -> Iterator["Fields"]:
+    def each(self, name: str, most: int = MAX_MESSAGES, start: int = 0) -> Iterator["Fields"]:
         if len(values := self.get(name, list) or ()) > most:
             raise self.error(name, f"has {len(values)} entries, and the limit is {most}")
-        return (Fields(value, f"{self._path(name)}[{i}]") for i, value in enumerate(values))
+        return (Fields(values[i], f"{self._path(name)}[{i}]") for i in range(start, len(values)))
 
     def text(self, name: str, *types: str, role: str = "") -> str:
         """A string, or a list of parts of these types."""
@@ -124,6 +124,25 @@ class Fields:
 
     def _path(self, name: str) -> str:
         return f"{self._place}.{name}" if self._place else name
+
+
+class MessageReader:
+    """An agent sends its whole history with each call. Only the turns that it has added are read."""
+
+    def __init__(self, name: str, read: Callable[[Iterator[Fields]], Iterable[Message]]) -> None:
+        self._name, self._read = name, read
+        self._entries: list[Any] = []
+        self._messages: list[Message] = []
+
+    def __call__(self, body: Fields) -> list[Message]:
+        entries, known, messages = body.need(self._name, list), len(self._entries), self._messages
+        goes_on = messages and messages[-1].role != "assistant" and entries[:known] == self._entries
+        new = list(self._read(body.each(self._name, start=known))) if goes_on else []
+        # Entries of one role may be joined, so the new ones stand alone only if they begin with a reply.
+        stands_alone = new and new[0].role == "assistant"
+        messages = messages + new if stands_alone else list(self._read(body.each(self._name)))
+        self._entries, self._messages = entries, messages
+        return list(messages)
 
 
 class Api(Protocol):

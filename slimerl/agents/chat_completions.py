@@ -17,6 +17,9 @@ GRAMMARS = "regex ebnf json_schema structured_outputs guided_json guided_regex g
 
 
 class ChatCompletions:
+    def __init__(self) -> None:
+        self._messages = calls.MessageReader("messages", lambda entries: map(_message, entries))
+
     def read(self, body: Fields) -> Call:
         calls.refuse_format(body, "response_format")
         body.refuse(GRAMMARS, calls.NO_GRAMMAR)
@@ -27,7 +30,7 @@ class ChatCompletions:
         tools = [x for x in body.each("tools", calls.MAX_TOOLS) if x.one_of("type", "function")]
         return Call(
             model=body.get("model", str) or "",
-            messages=list(map(_message, body.each("messages"))),
+            messages=self._messages(body),
             tools=[calls.tool(each.inner("function"), "parameters") for each in tools],
             stream=bool(body.get("stream", bool)),
             choices=body.count("n", calls.MAX_CHOICES) or 1,

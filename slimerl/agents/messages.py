@@ -19,16 +19,14 @@ ERROR_TYPES = {
 
 
 class Messages:
+    def __init__(self) -> None:
+        self._messages = calls.MessageReader("messages", _messages)
+
     def read(self, body: Fields) -> Call:
         calls.refuse_format(body, "output_format")
         calls.refuse_format(body.inner("output_config"), "format")
         body.refuse("mcp_servers container", "the agent has to run its tools")
-        body.need("messages", list)
-        messages: list[Message] = []
-        # The API joins consecutive messages of one role.
-        for role, run in itertools.groupby(body.each("messages"), _role):
-            blocks = [block for message in run for block in _blocks(message)]
-            messages += [_reply(blocks)] if role == "assistant" else _inputs(role, blocks)
+        messages = self._messages(body)
         last = messages[-1] if messages else None
         prefill = messages.pop().content if last and last.role == "assistant" and not last.tool_calls else ""
         if not 0 < len(messages) <= calls.MAX_MESSAGES:
@@ -102,6 +100,13 @@ def anthropic_error(error: ApiError) -> Json:
         message = f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum"
     kind = ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _messages(entries: Iterator[Fields]) -> Iterator[Message]:
+    """The API joins consecutive messages of one role."""
+    for role, run in itertools.groupby(entries, _role):
+        blocks = [block for message in run for block in _blocks(message)]
+        yield from [_reply(blocks)] if role == "assistant" else _inputs(role, blocks)
 
 
 def _role(message: Fields) -> str:

@@ -16,6 +16,7 @@ TEXT_PARTS = ("input_text", "output_text", "text")
 
 class Responses:
     def __init__(self) -> None:
+        self._input = calls.MessageReader("input", _messages)
         self._conversations: dict[str, list[Message]] = {}  # by the id of the response that ends each
         self._known: dict[Message, Message] = {}  # so that a history that is sent again is stored once
 
@@ -30,7 +31,7 @@ class Responses:
         if isinstance(given := body.need("input", str, list), str):
             conversation.append(Message("user", given))
         else:
-            conversation += _messages(body.each("input"))
+            conversation += self._input(body)
         if not 0 < len(conversation) <= calls.MAX_MESSAGES:
             raise body.error("input", f"must make between 1 and {calls.MAX_MESSAGES} messages")
         instructions = body.get("instructions", str)

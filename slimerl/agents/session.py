@@ -27,7 +27,7 @@ class Policy:
 
     chat: ChatFormat
     parser: ReplyParser
-    generate: Callable[[list[int], Json], Awaitable[Json]]  # from ids and sampling parameters
+    generate: Callable[[Sequence[int], Json], Awaitable[Json]]  # from ids and sampling parameters
     sampling: Json  # its max_new_tokens is for all calls together
     max_context: int
     max_calls: int
@@ -136,9 +136,8 @@ class Session:
         meta: Json = {"finish_reason": {"type": "length"}}
         if (limit := min(room, budget, call.max_tokens or room)) > 0:
             stop = [*(sampling["stop"] or ()), *call.stop] or None
-            result = await policy.generate(
-                tokens.tolist(), sampling | {"max_new_tokens": limit, "stop": stop}
-            )
+            # Not as a list, which every garbage collection would walk while the request waits.
+            result = await policy.generate(tokens, sampling | {"max_new_tokens": limit, "stop": stop})
             sampled, meta = result["output_ids"], result["meta_info"]
             if meta["finish_reason"]["type"] == "abort":  # the group is not needed, so the episode is ending
                 await asyncio.Future()

@@ -34,10 +34,8 @@ class Parsers:
 
     async def split_reasoning(self, text: str) -> tuple[str, str]:
         name = self._reasoning
-        return (await self._ask(lambda client: client.split_reasoning(text, name)) if name else None) or (
-            "",
-            text,
-        )
+        found = await self._ask(lambda client: client.split_reasoning(text, name)) if name else None
+        return found or ("", text)
 
     async def split_calls(self, text: str, tools: list[Json]) -> ParsedCalls:
         """Neither text nor calls if the parser fails."""

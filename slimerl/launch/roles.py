@@ -1,8 +1,9 @@
 """Starts the trainer and the engines of a Plan, and wires the parts of a Run. Knows nothing of Ray."""
 
 import asyncio
+import contextlib
 import gc
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -32,6 +33,8 @@ from slimerl.types.engine import sampling_params
 from slimerl.types.errors import SlimerlError, log
 from slimerl.types.trainer import Ranks, TrainerRank
 from slimerl.update_weight.updater import WeightUpdater
+
+NEW_OBJECTS_A_COLLECTION = 100_000
 
 
 async def start_roles(
@@ -86,9 +89,21 @@ async def start_roles(
         checkpoints = Checkpointer(config, ranks, pending, progress, logger.watch, start.run_id, spared)
         stack.push_async_callback(checkpoints.close)
     trainer = Trainer(config, plan, hooks, ranks, progress, logger) if ranks else None
-    gc.freeze()  # or each full collection would walk all that the libraries' imports made
-    stack.callback(gc.unfreeze)
+    stack.enter_context(_collecting_seldom())
     return Run(progress, rollouts, colocation, trainer, checkpoints, colocation.weights, logger, host_memory)
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Garbage collection would walk all that the imports made, and each open request many times."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(NEW_OBJECTS_A_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 def supervise_engines(run: Run) -> list[Awaitable[None]]:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -58,7 +58,7 @@ class Agent:
         dispatcher, settings = self._dispatcher, drawn.apply_chat_template_kwargs
         routes = context.config.algorithm.use_rollout_routing_replay and not context.eval_set
 
-        async def generate(tokens: list[int], sampling: Json) -> Json:
+        async def generate(tokens: Sequence[int], sampling: Json) -> Json:
             request = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
             request |= {"return_routed_experts": True} if routes else {}
             return await dispatcher.generate(request, context.requests, earlier=0)

@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import random
 
 import anthropic
 import openai
 import pytest
 
 from slimerl.agents import endpoint
+from slimerl.agents.calls import Fields
+from slimerl.agents.endpoint import APIS
 from slimerl.types.errors import EnginesFailed, UsageError
 from slimerl.types.sample import Status
 from tests import tiny
@@ -404,3 +407,14 @@ async def test_engines_that_stay_dead_end_the_run_and_not_just_the_episode(stack
             await agent.rollout
         with pytest.raises(openai.InternalServerError):
             await asking
+
+
+@pytest.mark.parametrize("api", APIS.values())
+def test_a_history_is_read_the_same_whatever_was_sent_before(api):
+    rng, reader, history = random.Random(0), api(), list(HELLO)
+    for step in range(300):
+        kept = len(history) if rng.random() < 0.8 else rng.randint(1, len(history))
+        roles = rng.choices(["user", "assistant", "system"], k=rng.randrange(4))
+        history = history[:kept] + [{"role": role, "content": f"{step}"} for role in roles]
+        body = Fields({"messages": history, "input": history})
+        assert reader.read(body) == api().read(body)
