@@ -7,6 +7,7 @@ import re
 import secrets
 from array import array
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from slimerl.agents.calls import Answer, ApiError, Call, ContextOverflow
@@ -16,6 +17,8 @@ from slimerl.types.chat import ChatFormat, Message, ReplyParser, ToolCall
 from slimerl.types.engine import Json
 from slimerl.types.sample import Sample, Status
 
+# A thread has a heap of its own. In the one that requests fragment, a tokenizer is three times slower.
+ENCODER = ThreadPoolExecutor(1, "encoder")
 LONG_TEXT = 1 << 16  # characters whose encoding would hold up the other episodes
 OPEN_THOUGHT = re.compile(r"(<[\w:]*think\w*>|\[THINK\])\s*$")
 TOOL_ERROR = re.compile(r"\s*(error\b|an error occurred|traceback \(most recent)", re.IGNORECASE)
@@ -55,8 +58,10 @@ class Session:
         except ValueError as error:
             raise ApiError(str(error), "messages") from None
         arguments = prompt.new_text, bool(prompt.known)
-        slow = len(prompt.new_text) > LONG_TEXT
-        new = await in_thread(self._chat.encode, *arguments) if slow else self._chat.encode(*arguments)
+        if len(prompt.new_text) > LONG_TEXT:
+            new = await in_thread(self._chat.encode, *arguments)
+        else:
+            new = await asyncio.wrap_future(ENCODER.submit(self._chat.encode, *arguments))
         return prompt, prompt.known + array("i", new)
 
     async def admit(self, call: Call) -> tuple[Prompt, "array[int]"]:

@@ -66,7 +66,7 @@ class Talk:
     async def _generate(self, prompt, sampling):
         tokens = self.replies.pop(0)
         await asyncio.sleep(0)
-        self.sampled.append((prompt, tokens))
+        self.sampled.append((list(prompt), tokens))
         reason = {"type": "stop", "matched": sampling["stop"][0]} if sampling["stop"] else {"type": "length"}
         return {
             "output_ids": tokens,
