@@ -1,6 +1,6 @@
 """An ordinary tool loop on OpenAI's client. `python agent.py FOLDER` writes its prompts.
 
-It is asked for someone's age, room or bus. Each row draws them anew, so only the right call finds the answer.
+It is asked for a number about someone. Each row draws them anew, so only the right call finds the answer.
 """
 
 import json
@@ -10,9 +10,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import yaml
 from openai import AsyncOpenAI
 
-QUESTIONS = {"age": "How old is {}?", "room": "Which room is {} in?", "bus": "Which bus does {} take?"}
+QUESTIONS = {
+    "age": "How old is {}?",
+    "room": "Which room is {} in?",
+    "bus": "Which bus does {} take?",
+    "floor": "Which floor does {} live on?",
+}
 NAME = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 TOOLS: Any = [{"type": "function", "function": {"name": tool, "parameters": NAME}} for tool in QUESTIONS]
 EXAMPLE_CALL = {"name": "age", "arguments": '{"name": "Tom"}'}
@@ -62,6 +68,9 @@ def write_prompts(folder: Path) -> None:
                 person = {"name": name, "source_name": tool} | dict(zip(QUESTIONS, numbers, strict=True))
                 rows.append({"input": question.format(name), "label": person[tool], "metadata": person})
         (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    sets = {"heldout": {}, "heldout-greedy": {"temperature": 0}}
+    settings = {"defaults": {"path": str(folder / "heldout.jsonl")}, "datasets": sets}
+    (folder / "heldout.yaml").write_text(yaml.safe_dump(settings))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ exec "$PYTHON" -m slimerl train \
     --hf-checkpoint "$MODEL" --chat-template "$HERE/template.jinja" --sglang-tool-call-parser pythonic \
     --agent-function-path "$HERE/agent.py:agent" --episode-timeout 600 \
     --prompt-data "$OUT/data/train.jsonl" --label-key label \
-    --eval-prompt-data heldout "$OUT/data/heldout.jsonl" --eval-interval 4 --eval-temperature 0 \
+    --eval-config "$OUT/data/heldout.yaml" --eval-interval 6 \
     --num-rollout 12 --rollout-batch-size 4 --n-samples-per-prompt 8 --rollout-max-context-len 256 \
     --lr 2e-5 --run-dir "$OUT" \
     "$@"

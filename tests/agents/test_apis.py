@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 
+import agents
 import anthropic
 import openai
 import pytest
@@ -194,6 +195,18 @@ async def test_length_limits_are_lowered_and_count_only_what_was_sampled(stack):
     assert [(piece.status, piece.episode["sampled_tokens"]) for piece in pieces] == [
         (Status.TRUNCATED, 30)
     ] * 3
+
+
+@in_a_loop
+async def test_a_cut_stream_makes_openai_agents_raise_what_the_docs_say_to_catch(stack):
+    async with episode(stack, "--rollout-max-response-len 5") as agent:
+        solver = agents.Agent(name="solver", model=agents.OpenAIResponsesModel("any", agent.openai))
+        untraced = agents.RunConfig(tracing_disabled=True)
+        with pytest.raises(agents.AgentsException):
+            async for _ in agents.Runner.run_streamed(solver, "Hello", run_config=untraced).stream_events():
+                pass
+        (piece,) = await agent.finish("0")
+    assert (piece.status, piece.reward, piece.response_length) == (Status.TRUNCATED, 0, 5)
 
 
 @in_a_loop

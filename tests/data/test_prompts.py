@@ -3,7 +3,7 @@ from unittest.mock import Mock
 import pytest
 
 from slimerl.data.prompts import overlap
-from slimerl.data.tokenizer import encode_prompt, load_tokenizer
+from slimerl.data.tokenizer import encode_prompt, load_tokenizer, with_template
 from slimerl.types.errors import UsageError
 from slimerl.types.sample import Status
 from tests import tiny
@@ -25,6 +25,19 @@ def test_a_templated_prompt_has_the_templates_ids(write, load, opening):
     prompts = load(path, tokenizer=tokenizer, apply_chat_template=True)
     assert [prompts.sample(row).tokens for row in range(3)] == [expected] * 3
     assert expected.count(tokenizer.bos_token_id) == ("bos" in opening)
+
+
+def test_a_template_file_replaces_the_template_however_it_was_saved(tokenizer, tmp_path):
+    path, text = tmp_path / "template.jinja", "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n"
+    for content in (text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig")):
+        path.write_bytes(content)
+        assert with_template(tokenizer, str(path)).apply_chat_template(HELLO, tokenize=False) == "hi\n"
+    assert tokenizer.chat_template == tiny.TEMPLATE
+    path.write_text("fine\n{% if %}")
+    with pytest.raises(UsageError, match=r"--chat-template .*, line 2"):
+        with_template(tokenizer, str(path))
+    with pytest.raises(UsageError, match=r"--chat-template .*absent"):
+        with_template(tokenizer, str(tmp_path / "absent"))
 
 
 def test_one_bos(tokenizer):
