@@ -1,13 +1,15 @@
 """The independent reference: transformers in fp32, one sample at a time."""
 
+import json
 import random
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
 from slimerl.types.sample import Sample
-from tests.tiny import VOCAB
+from tests.tiny import VOCAB, model_class
 
 torch.set_num_threads(1)  # on tiny tensors more threads only wait for each other
 
@@ -39,9 +41,8 @@ def rollout(seed, sizes=(4, 3, 4, 5), prompt=9):
 
 
 def load(folder):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    kind = model_class(json.loads((Path(folder) / "config.json").read_text())["model_type"])
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def log_probs(model, sample, temperature=1.0):
@@ -75,9 +76,9 @@ def clip_loss(ratio, advantage, low=0.2, high=0.2):
 
 
 def adamw(model, lr=1e-3):
-    parameters = list(model.parameters())
+    is_matrix = {p: p.ndim > 1 and not name.endswith("bias") for name, p in model.named_parameters()}
     decayed = [
-        {"params": [p for p in parameters if (p.ndim > 1) == on], "weight_decay": 0.01 * on}
+        {"params": [p for p in is_matrix if is_matrix[p] == on], "weight_decay": 0.01 * on}
         for on in (True, False)
     ]
     return torch.optim.AdamW(decayed, lr=lr, eps=1e-6)

@@ -1,5 +1,6 @@
 """Tiny random models and a tokenizer, built on the spot."""
 
+import copy
 import json
 import random
 import string
@@ -25,6 +26,28 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# With 3 experts from 2 groups, Megatron's router would score a group by other experts than transformers does.
+SIGMOID_EXPERTS = EXPERTS | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+SIGMOID_EXPERTS |= {"first_k_dense_replace": 1, "routed_scaling_factor": 1.5, "n_shared_experts": 2}
+SIGMOID_EXPERTS |= {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+LATENT = {"kv_lora_rank": 16, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+LATENT |= {"num_key_value_heads": 4, "rms_norm_eps": 1e-6}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+DELTA_NET = {
+    "head_dim": 32,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    },
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
@@ -37,7 +60,60 @@ FAMILIES = {
         "moe_intermediate_size": 16,
         "norm_topk_prob": True,
     },
+    "qwen3_5": DELTA_NET | {"tie_word_embeddings": True},
+    "qwen3_5_moe": DELTA_NET | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
+    "glm4": {"head_dim": 16, "pad_token_id": 0},
+    "glm4_moe": SIGMOID_EXPERTS | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": SIGMOID_EXPERTS | LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": SIGMOID_EXPERTS
+    | LATENT
+    | {"q_lora_rank": 24, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 1.0}},
+    "gpt_oss": {
+        "head_dim": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 12,
+        "swiglu_limit": 7.0,
+        "rope_parameters": YARN | {"truncate": False},
+    },
 }
+WITH_VISION = ("qwen3_5", "qwen3_5_moe")
+VISION = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
+VISION |= {"patch_size": 4, "num_position_embeddings": 16}
+PROCESSOR = {
+    "patch_size": 4,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "processor_class": "Qwen3VLProcessor",
+}
+PROCESSOR |= {
+    "size": {"shortest_edge": 64, "longest_edge": 4096},
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+PROCESSORS = {
+    "preprocessor_config.json": {"image_processor_type": "Qwen2VLImageProcessorFast"},
+    "video_preprocessor_config.json": {"video_processor_type": "Qwen3VLVideoProcessor"},
+}
+
+
+def settings(family, **overrides):
+    """Of config.json."""
+    fields = copy.deepcopy(SIZES | FAMILIES[family] | overrides)
+    if family not in WITH_VISION:
+        return fields
+    tied = fields.get("tie_word_embeddings", False)
+    return {"text_config": fields, "vision_config": dict(VISION), "tie_word_embeddings": tied}
+
+
+def model_class(family):
+    import transformers
+
+    return (
+        transformers.AutoModelForImageTextToText
+        if family in WITH_VISION
+        else transformers.AutoModelForCausalLM
+    )
 
 
 def tokenizer():
@@ -57,18 +133,25 @@ def tokenizer():
 
 def model(folder, family="qwen3", seed=0, **overrides):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     torch.manual_seed(seed)
-    network = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **SIZES | FAMILIES[family] | overrides)
-    )
+    fields = settings(family, **overrides)
+    network = model_class(family).from_config(AutoConfig.for_model(family, **copy.deepcopy(fields)))
+    if family in WITH_VISION:  # the releases have it, and SGLang reads it
+        network.config.text_config.full_attention_interval = fields["text_config"]["full_attention_interval"]
     with torch.no_grad():  # norms of all ones and biases of zero would hide a wrong mapping
-        for parameter in network.parameters():
-            if parameter.ndim == 1:
-                parameter.add_(0.1 * torch.randn_like(parameter))
+        for name, tensor in network.state_dict().items():
+            if tensor.ndim == 1 or name.endswith("_bias"):
+                tensor.add_(0.1 * torch.randn_like(tensor))
+            if name.endswith("A_log"):  # or a state would be forgotten at once
+                tensor.sub_(4)
+            if name.endswith("gate_up_proj_bias"):  # so that some units are clamped
+                tensor.mul_(40)
     network.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    for name, kind in PROCESSORS.items() if family in WITH_VISION else ():
+        (Path(folder) / name).write_text(json.dumps(PROCESSOR | kind))
     return Path(folder)
 
 
@@ -94,6 +177,36 @@ def taught(folder, example):
 def config_only(folder, family="qwen3", **overrides):
     """Enough for a Plan, with no torch."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    config = {"model_type": family} | SIZES | FAMILIES[family] | overrides
+    config = {"model_type": family} | settings(family, **overrides)
     (Path(folder) / "config.json").write_text(json.dumps(config))
     return Path(folder)
+
+
+def edit_config(folder, **fields):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def quantise(folder, block=(10, 12)):
+    """Stores its projections in FP8, and returns the tensors that the folder then stands for."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    meant = load_file(folder / "model.safetensors")
+    stored = dict(meant)
+    for name in (name for name in meant if name.endswith("_proj.weight")):
+        rows, columns = meant[name].shape
+        scales = (1 + torch.rand(-(-rows // block[0]), -(-columns // block[1]))) / 256
+        each = torch.kron(scales, torch.ones(block))[:rows, :columns]
+        stored |= {name: (meant[name] / each).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        meant[name] = stored[name].float() * each
+    save_file(stored, folder / "model.safetensors")
+    edit_config(
+        folder,
+        quantization_config={
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": block,
+        },
+    )
+    return meant

@@ -59,10 +59,10 @@ class Writer:
 
     def prepare(self, folder: Path, group: Any, snapshot: bool) -> Callable[[], None]:
         """Returns the function that writes. After a snapshot, it may run while training goes on."""
+        fixed = [shard for shard in self.shards if not (self.learner and shard.parameter.requires_grad)]
+        slices = [part for shard in fixed for part in _whole(shard)]
         if self.learner:
-            slices = list(_owned_slices(self.shards, self.learner, weights=True, state=self.with_optimizer))
-        else:
-            slices = [part for shard in self.shards for part in _whole(shard)]
+            slices += _owned_slices(self.shards, self.learner, weights=True, state=self.with_optimizer)
         slices = list({(part.key, part.offset): part for part in slices}.values())
         if snapshot:
             self._host = self._host or [torch.empty_like(part.data, device="cpu") for part in slices]
@@ -95,6 +95,8 @@ def _cause(error: dcp.CheckpointException, folder: Path) -> str:
 
 
 def load_weights(shards: list[Shard], folder: Path) -> None:
+    if not shards:  # a stage may have no adapter
+        return
     stored, model = _read_metadata(folder), shards[0].model
     # No rank would ask for these, so nothing else would notice them.
     surplus = [f"decoder.layers.{model.layers}."] + [OUTPUT] * model.tied
@@ -157,7 +159,8 @@ def _place(shard: Shard, stored: Any) -> tuple[str, tuple[int, ...], tuple[int, 
     # Megatron's keys depend on its layer spec, and have no layer axis if layers may differ.
     names = (name, name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"))
     stacked = (shard.model.layers, *shape), (shard.layer, *offset)
-    places = [(n.replace("{layer}.", ""), *stacked) for n in names]
+    alike = len({(spec.mixer, spec.mlp) for spec in shard.model.layer_specs}) == 1
+    places = [(n.replace("{layer}.", ""), *stacked) for n in names if alike]
     places += [(n.format(layer=shard.layer), shape, offset) for n in names]
     return next((place for place in places if stored and place[0] in stored), places[0])
 

@@ -1,43 +1,49 @@
 """Reads and writes Hugging Face checkpoints."""
 
 import contextlib
+import itertools
 import json
+import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from slimerl.config.hub import INDEX, SINGLE, weight_files
+from slimerl.config.hub import INDEX, SINGLE
+from slimerl.plan.plan import TrainerSetup
 from slimerl.system import export_folder
 from slimerl.system.files import sync_files
 from slimerl.types.errors import SlimerlError, UsageError
-from slimerl_megatron.shards import Shard
+from slimerl_megatron.lora import PREFIX
+from slimerl_megatron.shards import EMBEDDING, Shard
+from slimerl_megatron.stored_tensors import StoredTensor, by_expert, open_tensors
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HEAD = "lm_head.weight"
 HUB_TOKENS = {"token", "use_auth_token"}  # some versions of transformers saved these arguments
+FILE_ELEMENTS = 1 << 29  # of untrained tensors
 
 
 @torch.no_grad()
 def load(shards: list[Shard], folder: Path) -> None:
     """Reads only this rank's slices."""
-    with contextlib.ExitStack() as stack:
-        tensors = _open_tensors(folder, stack)
-        tied_head = tensors.get(HEAD) if shards[0].model.tied else None
-        if tied_head is not None:
-            tensors.setdefault(EMBEDDING, tied_head)
+    with open_tensors(folder) as tensors:
+        tensors = dict(by_expert(tensors)) | tensors
         for shard in shards:
+            tied_head = tensors.get(HEAD) if shard.model.tied and shard.weight.megatron == EMBEDDING else None
             for piece in shard.hugging_face():
-                if (stored := tensors.get(piece.name)) is None:
+                if (stored := tensors.get(piece.name, tied_head)) is None:
                     raise UsageError(f"{folder} has no tensor {piece.name}")
-                if tuple(shape := stored.get_shape()) != piece.shape:
-                    raise UsageError(f"{piece.name} in {folder} is {shape}; config.json says {piece.shape}")
-                values = stored[piece.region]
-                if piece.name == EMBEDDING and tied_head and not torch.equal(tied_head[piece.region], values):
+                if stored.shape != piece.shape:
+                    raise UsageError(
+                        f"{piece.name} in {folder} is {list(stored.shape)}; config.json says {piece.shape}"
+                    )
+                values = stored.read(piece.region)
+                if tied_head and not torch.equal(tied_head.read(piece.region), values):
                     raise UsageError(
                         f"{folder} has a {HEAD} that differs from its embedding, though config.json ties the "
                         "two; to train that head, set tie_word_embeddings to false"
@@ -48,37 +54,77 @@ def load(shards: list[Shard], folder: Path) -> None:
 def export(
     buckets: Iterable[dict[str, Tensor]],
     count: int,
-    source: Path,
+    adapter: dict[str, Tensor],
+    setup: TrainerSetup,
     folder: Path,
-    end_token: int | None,
-    chat_template: str | None = None,
 ) -> None:
-    """One file for each bucket. `end_token` is one that the model was trained to end its turns with."""
-    with export_folder.replacing(folder) as staging:
+    """One file for each bucket, and further ones for the checkpoint's tensors that are not trained."""
+    with export_folder.replacing(folder) as staging, _untrained(setup) as untrained:
         places: dict[str, str] = {}
-        size, dtype = 0, ""
-        for i, tensors in enumerate(buckets):
+        size, count, dtype = 0, count + len(untrained), getattr(torch, setup.plan.dtype)
+        copied = (
+            {k: x.whole().to(dtype) if x.quantised else x.whole() for k, x in each.items()}
+            for each in untrained
+        )
+        for i, tensors in enumerate(itertools.chain(buckets, copied)):
             name = SINGLE if count == 1 else f"model-{i + 1:05}-of-{count:05}.safetensors"
-            copies = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
-            try:
-                save_file(copies, staging / name, {"format": "pt"})
-            except SafetensorError as error:
-                raise SlimerlError(f"cannot write {folder}: {error}") from None
-            sync_files([staging / name])
+            _write_tensors(tensors, staging / name, folder)
             places |= dict.fromkeys(tensors, name)
             size += sum(tensor.nbytes for tensor in tensors.values())
-            dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
         if count > 1:
             _write_json(staging / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
-        _copy_settings(source, staging, dtype, end_token)
-        if chat_template:  # transformers prefers this file to tokenizer_config.json
-            (staging / "chat_template.jinja").write_text(chat_template, "utf-8")
+        _copy_settings(setup.hf_folder, staging, setup.plan.dtype, setup.end_token)
+        if setup.chat_template:  # transformers prefers this file to tokenizer_config.json
+            (staging / "chat_template.jinja").write_text(setup.chat_template, "utf-8")
+        if adapter:
+            _write_adapter(adapter, setup, staging / export_folder.ADAPTER, folder)
         sync_files(staging.rglob("*"))
+
+
+def _write_adapter(tensors: dict[str, Tensor], setup: TrainerSetup, folder: Path, export: Path) -> None:
+    """Modules are named in full, since by their last part PEFT would also take routed experts."""
+    assert setup.plan.trainer and setup.plan.trainer.lora
+    folder.mkdir()
+    _write_tensors(tensors, folder / "adapter_model.safetensors", export)
+    modules = sorted({name.removeprefix(PREFIX).partition(".lora_")[0] for name in tensors})
+    base = {"base_model_name_or_path": setup.config.model.ref_load or setup.config.model.hf_checkpoint}
+    _write_json(folder / "adapter_config.json", setup.plan.trainer.lora.peft_config(modules) | base)
+
+
+def _write_tensors(tensors: dict[str, Tensor], path: Path, export: Path) -> None:
+    copies = {
+        name: x.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()
+    }
+    try:
+        save_file(copies, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise SlimerlError(f"cannot write {export}: {error}") from None
+    sync_files([path])
+
+
+@contextlib.contextmanager
+def _untrained(setup: TrainerSetup) -> Iterator[list[dict[str, StoredTensor]]]:
+    """File by file. The folder may have no weights at all, if they came from --ref-load."""
+    prefixes, source = setup.plan.model.untrained, setup.hf_folder
+    if not (prefixes and any(source.glob("*.safetensors"))):
+        yield []
+        return
+    with open_tensors(source) as tensors:
+        files: dict[int, dict[str, StoredTensor]] = {}
+        elements = 0
+        for name, stored in tensors.items():
+            if name.startswith(prefixes):
+                files.setdefault(elements // FILE_ELEMENTS, {})[name] = stored
+                elements += math.prod(stored.shape)
+        yield list(files.values())
 
 
 def _copy_settings(source: Path, folder: Path, dtype: str, end_token: int | None) -> None:
     config = json.loads((source / "config.json").read_bytes())
-    config.pop("torch_dtype", None)
+    for part in (config, config.get("text_config", {})):
+        part.pop("quantization_config", None)
+        if part.pop("torch_dtype", None) or "dtype" in part:
+            part["dtype"] = dtype
     _write_json(folder / "config.json", config | {"dtype": dtype})
     for name in (*export_folder.tokenizer_files(source), "generation_config.json"):
         if (source / name).exists():
@@ -98,17 +144,3 @@ def _copy_settings(source: Path, folder: Path, dtype: str, end_token: int | None
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps({key: values[key] for key in values if key not in HUB_TOKENS}, indent=2))
-
-
-def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
-    tensors: dict[str, Any] = {}
-    for path in weight_files(folder):
-        try:
-            file = stack.enter_context(safe_open(path, "pt"))
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"cannot read {path}: {error}") from None
-        names = file.keys()
-        if (twice := tensors.keys() & names) and not (folder / INDEX).exists():
-            raise UsageError(f"{folder} has {min(twice)} in two files, and no {INDEX} to say which counts")
-        tensors |= {name: file.get_slice(name) for name in names}
-    return tensors

@@ -47,7 +47,8 @@ class Head:
                 grads = (grad.clone() for grad in upstream(part, log_probs[part], entropy[part]))
                 _to_gradient(logits, targets, norm, mean, *grads, scale=scale)
                 grad_hidden.index_add_(0, rows[part], (logits @ weight).float())
-                add_product(self.weight.main_grad[: len(weight)], logits.T, states)  # type: ignore[attr-defined]
+                if self.weight.requires_grad:
+                    add_product(self.weight.main_grad[: len(weight)], logits.T, states)  # type: ignore[attr-defined]
             del logits
         return log_probs, entropy, grad_hidden
 

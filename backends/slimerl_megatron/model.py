@@ -22,23 +22,31 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from slimerl.config.architecture import Architecture, LayerSpec
 from slimerl.config.options import Config
-from slimerl.config.options.training import ParallelOptions
+from slimerl.plan.plan import TrainerPlan
 from slimerl_megatron.device import parameter
-from slimerl_megatron.layers.attention import TreeAttention
-from slimerl_megatron.layers.experts import GroupedExperts, replay_routes
-from slimerl_megatron.layers.linear import NormColumnLinear, RMSNorm, RowLinear, SwigluMLP
+from slimerl_megatron.layers.attention import Attention
+from slimerl_megatron.layers.delta_net import GatedDeltaNet
+from slimerl_megatron.layers.experts import (
+    ClampedExperts,
+    GroupedExperts,
+    SharedExpert,
+    SigmoidRouter,
+    replay_routes,
+)
+from slimerl_megatron.layers.latent_attention import LatentAttention
+from slimerl_megatron.layers.linear import NormColumnLinear, PostNormMLP, RMSNorm, RowLinear, SwigluMLP
 
-MIXERS = {"attention": TreeAttention}
+MIXERS = {"attention": Attention, "latent": LatentAttention, "delta_net": GatedDeltaNet}
 
 
 def build_model(
-    model: Architecture, config: Config, parallel: ParallelOptions, dtype: torch.dtype, critic: bool = False
+    model: Architecture, config: Config, plan: TrainerPlan, dtype: torch.dtype, critic: bool = False
 ) -> GPTModel:
     """The weights are left for the caller to load."""
-    settings = transformer_config(model, config, parallel, dtype)
+    settings = transformer_config(model, config, plan, dtype)
     specs = model.layer_specs[get_transformer_layer_offset(settings) :][: get_num_layers_to_build(settings)]
     layers = [ModuleSpec(TransformerLayer, submodules=_layer(spec, model, settings)) for spec in specs]
-    tensor = parallel.tensor_model_parallel_size
+    tensor = plan.parallel.tensor_model_parallel_size
     network = GPTModel(
         settings,
         TransformerBlockSubmodules(layers, layer_norm=RMSNorm),
@@ -47,7 +55,7 @@ def build_model(
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=model.tied and not critic,
-        position_embedding_type="none",  # TreeAttention rotates
+        position_embedding_type="none",  # our attention rotates
     )
     if critic and network.post_process:
         network.output_layer = torch.nn.Module()
@@ -59,9 +67,9 @@ def build_model(
 
 
 def transformer_config(
-    model: Architecture, config: Config, parallel: ParallelOptions, dtype: torch.dtype
+    model: Architecture, config: Config, plan: TrainerPlan, dtype: torch.dtype
 ) -> TransformerConfig:
-    engine = config.model.transformer_impl == "transformer_engine"
+    parallel, engine = plan.parallel, plan.transformer_engine
     more: dict[str, Any] = {}
     if parallel.recompute_granularity == "full":
         more |= parallel.model_dump(
@@ -75,6 +83,8 @@ def transformer_config(
             "moe_router_pre_softmax": not model.normalize_top_k,
             "moe_router_load_balancing_type": "none",
             "moe_router_dtype": "fp32",
+            "moe_shared_expert_intermediate_size": model.shared_ffn or None,
+            "moe_shared_expert_gate": model.shared_gate,
             "moe_enable_routing_replay": config.algorithm.use_routing_replay
             or config.algorithm.use_rollout_routing_replay,
         }
@@ -88,7 +98,9 @@ def transformer_config(
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
         qk_layernorm=model.qk_norm,
-        add_bias_linear=False,
+        layernorm_zero_centered_gamma=model.zero_centred_norms,
+        attention_output_gate=model.output_gate,
+        add_bias_linear=model.linear_bias,
         add_qkv_bias=model.qkv_bias,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
@@ -98,7 +110,7 @@ def transformer_config(
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         perform_initialization=False,
-        transformer_impl=config.model.transformer_impl,
+        transformer_impl="transformer_engine" if engine else "local",
         gradient_accumulation_fusion=False,
         bias_activation_fusion=engine,
         tensor_model_parallel_size=parallel.tensor_model_parallel_size,
@@ -118,7 +130,7 @@ def transformer_config(
 
 
 def _layer(spec: LayerSpec, model: Architecture, settings: TransformerConfig) -> TransformerLayerSubmodules:
-    column, row, dense = NormColumnLinear, RowLinear, SwigluMLP
+    column, row, dense = NormColumnLinear, RowLinear, PostNormMLP if model.post_norms else SwigluMLP
     if settings.transformer_impl == "transformer_engine":
         from megatron.core.extensions import transformer_engine as te
 
@@ -127,12 +139,19 @@ def _layer(spec: LayerSpec, model: Architecture, settings: TransformerConfig) ->
     attention = SelfAttentionSubmodules(column, IdentityOp, row, q_layernorm=head_norm, k_layernorm=head_norm)
     mlps = {
         "dense": (IdentityOp, partial(dense.as_mlp_submodule, submodules=MLPSubmodules(column, row))),
-        "experts": (RMSNorm, partial(MoELayer, submodules=MoESubmodules(GroupedExperts))),
+        "experts": (RMSNorm, partial(MoELayer, submodules=_experts(model))),
     }
     return TransformerLayerSubmodules(
-        self_attention=ModuleSpec(MIXERS[spec.mixer], {"window": spec.window}, attention),
+        input_layernorm=RMSNorm if spec.mixer == "latent" else IdentityOp,  # the others' first layer has it
+        self_attention=ModuleSpec(MIXERS[spec.mixer], {"model": model, "spec": spec}, attention),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=mlps[spec.mlp][0],
         mlp=mlps[spec.mlp][1],
         mlp_bda=get_bias_dropout_add,
     )
+
+
+def _experts(model: Architecture) -> MoESubmodules:
+    routed = partial(ClampedExperts, limit=model.swiglu_limit) if model.swiglu_limit else GroupedExperts
+    router = {"router": partial(SigmoidRouter, model.sigmoid_routing)} if model.sigmoid_routing else {}
+    return MoESubmodules(routed, SharedExpert, **router)

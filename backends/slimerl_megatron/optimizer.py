@@ -19,8 +19,9 @@ from slimerl.types.errors import SlimerlError
 
 
 def distribute(network: Any) -> DistributedDataParallel:
-    """Moves the parameters into one buffer, as zeros, beside one for their gradients."""
-    for parameter in network.parameters():  # emptied first, or the weights would exist twice
+    """Moves the trained parameters into one buffer, as zeros, beside one for their gradients."""
+    trained = [each for each in network.parameters() if each.requires_grad]
+    for parameter in trained:  # emptied first, or the weights would exist twice
         strides = [0] * parameter.ndim
         parameter.data = parameter.data.new_empty_strided(parameter.shape, strides).zero_()
     torch.cuda.empty_cache()

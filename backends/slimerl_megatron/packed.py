@@ -9,13 +9,15 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from slimerl.algorithms.losses import LossInputs
+from slimerl.batching.chunks import Chunks, cut_into_chunks
 from slimerl.batching.tree import build_tree
 from slimerl.config.architecture import Architecture
 from slimerl.plan.plan import TrainerPlan
 from slimerl.types.batch import MicroBatch
 from slimerl_megatron.device import upload
-from slimerl_megatron.layers.attention import FLEX_BLOCK, ContextSplit, TreeParams, attention_over
+from slimerl_megatron.layers.delta_net import CHUNK
 from slimerl_megatron.layers.rope import Rope
+from slimerl_megatron.layers.tree_attention import FLEX_BLOCK, ContextSplit, TreeParams, attention_over
 
 
 class PackedBatch:
@@ -35,6 +37,7 @@ class PackedBatch:
             attend={window: attention_over(tree, split, window, device) for window in windows},
             split=split,
             rope=rope(upload(split.mine(tree.positions), device)),
+            chunks=self._chunks(model.delta_net.kernel - 1) if model.delta_net else None,
             routes={},
         )
         self.lengths = [len(sequence.targets) for sequence in sequences]
@@ -88,6 +91,11 @@ class PackedBatch:
         used = max((int(path[-1]) + 1 for path in self.tree.paths if len(path)), default=0)
         attended = int(self.tree.positions[:used].sum()) + used
         return {"tokens": used, "attended": attended, "loss_tokens": len(self.nodes)}
+
+    def _chunks(self, depth: int) -> Chunks[Tensor]:
+        chunks = cut_into_chunks(self.tree, CHUNK, depth)
+        tables = chunks.nodes, chunks.parents, chunks.places, chunks.ancestors
+        return Chunks(chunks.levels, *(upload(table, self.device) for table in tables))
 
 
 def _join(arrays: list[np.ndarray], dtype: type) -> np.ndarray:

@@ -1,5 +1,6 @@
 """One rank of the trainer: holds its models, and answers slimerl's TrainerRank protocol."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from slimerl.plan.plan import TrainerSetup
 from slimerl.types.batch import MicroBatch
 from slimerl.types.errors import writing
 from slimerl.types.trainer import Part, PassResult, Role, Step, TensorInfo
-from slimerl_megatron import checkpoint, device, hugging_face
+from slimerl_megatron import checkpoint, device, hugging_face, lora
 from slimerl_megatron.layers.rope import Rope
 from slimerl_megatron.model import build_model
 from slimerl_megatron.objectives import Objectives
@@ -37,6 +38,7 @@ class Model:
     network: Any
     rope: Rope
     shards: list[Shard]
+    adapters: list[Shard]
     learner: Learner | None = None
 
 
@@ -52,13 +54,19 @@ class MegatronTrainer:
         self.save_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
         self._seed(0)
         setup.hooks.start()
-        self.models = {role: self._load(role, folder) for role, folder in setup.weights.items()}
+        held = {role: x for role, x in setup.weights.items() if role != "reference" or not self.plan.lora}
+        self.models = {role: self._load(role, folder) for role, folder in held.items()}
         self.learners = {role: model.learner for role, model in self.models.items() if model.learner}
-        size = self.config.weights.update_weight_buffer_size
-        self.gathered = Buckets(self.models["policy"].shards, size, self.save_group)
+        policy, size = self.models["policy"], self.config.weights.update_weight_buffer_size
+        self.exported = self.gathered = Buckets(policy.shards, size, self.save_group, self.device)
+        if adapter := setup.plan.adapter:  # an engine takes it only in one piece
+            sent = lora.adapter_shards(policy.shards, adapter, for_engine=True)
+            self.gathered = Buckets(sent, math.inf, self.save_group, self.device)
         self.offloader = self._offloader() if self.plan.offload else None
         self.writers = {
-            role: checkpoint.Writer(model.shards, model.learner, not self.config.checkpoint.no_save_optim)
+            role: checkpoint.Writer(
+                self._saved(role, model), model.learner, not self.config.checkpoint.no_save_optim
+            )
             for role, model in self.models.items()
             if model.learner or (role == "reference" and self.config.model.ref_update_interval)
         }
@@ -73,11 +81,14 @@ class MegatronTrainer:
         return parallel_state.get_data_parallel_rank()
 
     def score(self, role: Role, step: Step, batches: list[MicroBatch]) -> PassResult:
-        model, objectives = self.models[role], self._objectives(role, step)
+        model, objectives = self._model(role), self._objectives(role, step)
         if not step.probe:
             self.setup.hooks.before_score(role, model.network)
         objective = objectives.values if role == "critic" else objectives.log_probs
-        return run_pass(model.network, self._pack(role, step, batches), len(batches), objective, train=False)
+        with lora.disabled(model.shards if role == "reference" else []):
+            return run_pass(
+                model.network, self._pack(role, step, batches), len(batches), objective, train=False
+            )
 
     def begin(self, role: Role, step: Step) -> None:
         learner = self.learners[role]
@@ -146,13 +157,13 @@ class MegatronTrainer:
         return not self.saving
 
     def export(self, folder: Path) -> None:
-        buckets = self.gathered.stream()
+        adapters = Buckets(self.models["policy"].adapters, math.inf, self.save_group, self.device)
+        adapter, buckets = next(adapters.stream(), {}), self.exported.stream()
         if dist.get_rank() == 0:
-            count, setup = len(self.gathered.contents), self.setup
-            hugging_face.export(buckets, count, setup.hf_folder, folder, setup.end_token, setup.chat_template)
+            hugging_face.export(buckets, len(self.exported.contents), adapter, self.setup, folder)
         for _ in buckets:  # the other ranks only take part in gathering
             pass
-        self.gathered.release()
+        self.exported.release()
 
     def buckets(self) -> list[list[TensorInfo]]:
         return self.gathered.contents
@@ -165,11 +176,14 @@ class MegatronTrainer:
             return None
         return self.gathered.buffer(bucket).handle(self.gathered.tensors(bucket), share_as)
 
+    def copy_staged(self, bucket: int) -> str:
+        return self.gathered.buffer(bucket).handle(self.gathered.tensors(bucket), None)
+
     def unstage(self) -> None:
         for broadcast in self.broadcasts.values():
             broadcast.wait(0)
             broadcast.wait(1)
-        self.gathered.release()
+        self.gathered.release(reusable=not self.setup.plan.adapter)
 
     def open_broadcast(self, name: str, address: str, receivers: int) -> int:
         self.broadcasts[name] = BroadcastGroup(name, address, receivers, self.device, self.timeout)
@@ -183,23 +197,41 @@ class MegatronTrainer:
 
     def _load(self, role: Role, folder: Path) -> Model:
         setup, options = self.setup, self.config.optimizer
-        hugging = (folder / "config.json").exists()
-        architecture = read_architecture(folder) if hugging and role == "teacher" else setup.plan.model
+        adapter, resumed = self.plan.lora if role == "policy" else None, role in setup.resumed
+        weights = setup.base or setup.hf_folder if adapter and resumed else folder
+        hugging = (weights / "config.json").exists()
+        architecture = read_architecture(weights) if hugging and role == "teacher" else setup.plan.model
         dtype = getattr(torch, setup.plan.dtype)
-        network = build_model(architecture, self.config, self.plan.parallel, dtype, critic=role == "critic")
+        network = build_model(architecture, self.config, self.plan, dtype, critic=role == "critic")
+        if adapter:
+            lora.attach(network, shards(network, architecture), adapter)
         ddp = distribute(network) if role in ("policy", "critic") else None
         for parameter in network.parameters():
             parameter.data.zero_()  # the vocabulary's padding is in no checkpoint
-        model = Model(architecture, network, Rope(architecture, self.device), shards(network, architecture))
-        (hugging_face.load if hugging else checkpoint.load_weights)(model.shards, folder)
+        model = Model(
+            architecture, network, Rope(architecture, self.device), shards(network, architecture), []
+        )
+        (hugging_face.load if hugging else checkpoint.load_weights)(model.shards, weights)
+        if adapter:
+            model.adapters = lora.adapter_shards(model.shards, adapter)
+            if resumed:
+                checkpoint.load_weights(model.adapters, folder)
+            else:
+                lora.initialise(model.adapters, self.config.model.seed)
         self._wait_for_readers()
         if ddp:
             lr = options.critic_lr if role == "critic" and options.critic_lr is not None else options.lr
             model.learner = Learner(ddp, options, lr, setup.total_steps, self.plan.optimizer_on_host)
-            if role in setup.resumed:
-                checkpoint.load_optimizer(model.shards, model.learner, folder)
+            if resumed:
+                checkpoint.load_optimizer(self._saved(role, model), model.learner, folder)
                 self._wait_for_readers()
         return model
+
+    def _model(self, role: Role) -> Model:
+        return self.models["policy" if role == "reference" and self.plan.lora else role]
+
+    def _saved(self, role: Role, model: Model) -> list[Shard]:
+        return model.adapters if role == "policy" and self.plan.lora else model.shards
 
     def _wait_for_readers(self) -> None:
         """A slow disk has --trainer-timeout. Megatron's next collective would have a far shorter deadline."""
@@ -208,21 +240,21 @@ class MegatronTrainer:
     def _offloader(self) -> Offloader:
         learners = self.learners.values()
         tensors = {
-            "weights": [shard.data for model in self.models.values() for shard in model.shards],
+            "weights": [x.data for model in self.models.values() for x in model.shards + model.adapters],
             "optimizer": [x for each in learners for _, _, state in each.owned() for x in state.values()],
             "gradients": [buffer for learner in learners for buffer in learner.gradients()],
         }
         return Offloader(tensors, self.plan.keep_host_buffers)
 
     def _objectives(self, role: Role, step: Step) -> Objectives:
-        model = self.models[role]
+        model = self._model(role)
         # A teacher's distribution and SFT's targets were not sampled at our temperature.
         sampled = role != "teacher" and self.config.algorithm.loss_type != "sft_loss"
         temperature = self.config.sampling.rollout_temperature if sampled else None
         return Objectives(self.setup, model.network, model.architecture.vocab, temperature, step)
 
     def _pack(self, role: Role, step: Step, batches: list[MicroBatch]) -> Iterator[PackedBatch]:
-        model, algorithm = self.models[role], self.config.algorithm
+        model, algorithm = self._model(role), self.config.algorithm
         for sequences in batches:
             batch = PackedBatch(sequences, model.architecture, self.plan, model.rope, self.device)
             if role == "policy" and algorithm.use_rollout_routing_replay:

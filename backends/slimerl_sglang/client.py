@@ -36,6 +36,7 @@ class SGLangClient:
         self._base, self._query = url.with_query(None), url.query
         self.url = str(self._base.with_user(None)).rstrip("/")  # fit to be shown
         self.control_calls = 0  # that are open
+        self._adapter: Json = {}  # a request that does not name it would run on the base model
         self._control_seconds, self._parser = control_seconds, simdjson.Parser()
         self._session = aiohttp.ClientSession(
             # The server drops idle connections after 5 s; reusing one at that moment would fail.
@@ -85,10 +86,12 @@ class SGLangClient:
         raise EngineRefused(problem, reply.status)
 
     async def generate(self, request: Json, seconds: float | None = None) -> Json:
-        return await self.call("/generate", request, seconds)
+        return await self.call("/generate", request | self._adapter, seconds)
 
     async def sample(self, request: Json, seconds: float | None = None) -> Json:
-        return await self.call("/generate", request, seconds, partial(_read_sampled, self._parser))
+        return await self.call(
+            "/generate", request | self._adapter, seconds, partial(_read_sampled, self._parser)
+        )
 
     async def split_reasoning(self, text: str, parser: str) -> tuple[str, str] | None:
         reply = await self._parse("/separate_reasoning", {"text": text, "reasoning_parser": parser})
@@ -142,14 +145,24 @@ class SGLangClient:
     async def update_from_handles(self, handles: Sequence[str | None]) -> None:
         await self.call("/update_weights_from_tensor", BUCKET | {"serialized_named_tensors": handles})
 
-    async def update_from_group(self, name: str, tensors: list[TensorInfo], dtype: str) -> None:
-        names, shapes = zip(*tensors, strict=True)
-        body = {"names": names, "shapes": shapes, "dtypes": [dtype] * len(names), "group_name": name}
+    async def update_from_group(self, name: str, tensors: list[TensorInfo]) -> None:
+        names, shapes, dtypes = zip(*tensors, strict=True)
+        body = {"names": names, "shapes": shapes, "dtypes": dtypes, "group_name": name}
         await self.call("/update_weights_from_distributed", BUCKET | body)
 
     async def update_from_disk(self, folder: Path) -> None:
         body = {"model_path": str(folder), "load_format": "safetensors", "flush_cache": False}
         await self.call("/update_weights_from_disk", body)
+
+    async def load_adapter(self, config: Json, handles: Sequence[str | None]) -> None:
+        """A name cannot be loaded twice, so two take turns."""
+        old = self._adapter.get("lora_path")
+        name = "policy-b" if old == "policy-a" else "policy-a"
+        body = {"lora_name": name, "config_dict": config, "serialized_named_tensors": handles}
+        await self.call("/load_lora_adapter_from_tensors", body | {"load_format": BUCKET["load_format"]})
+        self._adapter = {"lora_path": name}
+        if old:
+            await self.call("/unload_lora_adapter", {"lora_name": old})
 
     async def set_version(self, version: int) -> None:
         await self.call("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})

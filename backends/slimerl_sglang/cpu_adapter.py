@@ -4,30 +4,43 @@ import json
 import multiprocessing
 import os
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import sglang
 import torch
 
+from slimerl_sglang import cpu_kernels
+
+FILES = {"qwen3_5_moe": "qwen3_5", "deepseek_v3": "deepseek_v2", "kimi_k2": "deepseek_v2"}  # SGLang's
+KERNELS = {
+    "qwen3_5": cpu_kernels.for_delta_nets,
+    "deepseek_v2": cpu_kernels.for_latent_attention,
+    "glm4_moe_lite": cpu_kernels.for_latent_attention,
+    "gpt_oss": cpu_kernels.for_sinks,
+}
+
 
 def adapt(model: Path) -> None:
     """Must come before SGLang's server is imported."""
     # The readers of its shared-memory queue spin, on cores that the trainer needs.
     os.environ.setdefault("SGLANG_USE_MESSAGE_QUEUE_BROADCASTER", "0")
-    _skip_other_models(model)
+    family = json.loads((model / "config.json").read_bytes())["model_type"]
+    _skip_other_models(FILES.get(family, family))
     _fork_workers()
     _split_as_on_a_gpu()
     _use_only_gloo()
     _check_weights_on_the_cpu()
+    _never_pin_memory()
+    KERNELS.get(FILES.get(family, family), lambda: None)()
 
 
-def _skip_other_models(model: Path) -> None:
+def _skip_other_models(wanted: str) -> None:
     """SGLang would import each of its model files, which takes seconds."""
-    family = json.loads((model / "config.json").read_text())["model_type"]
     names = [module.name for module in pkgutil.iter_modules([f"{sglang.__path__[0]}/srt/models"])]
-    if family in names:
-        others = ",".join(name for name in names if name != family)
+    if wanted in names:
+        others = ",".join(name for name in names if name != wanted)
         os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", others)
 
 
@@ -64,3 +77,14 @@ def _check_weights_on_the_cpu() -> None:
 
     WeightChecker._snapshot = snapshot
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign,assignment]
+
+
+def _never_pin_memory() -> None:
+    """Pinning needs a GPU. Adapters and recorded routes ask for it."""
+
+    def unpinned(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+    for name in ("empty", "zeros", "tensor"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda tensor, *args: tensor  # type: ignore[method-assign,assignment]

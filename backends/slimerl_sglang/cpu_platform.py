@@ -20,6 +20,11 @@ class TorchCpuPlatform(CpuSRTPlatform):
 
         return MHATokenToKVPool
 
+    def get_mla_kv_pool_cls(self) -> Any:
+        from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+
+        return lambda *args, index_head_dim, **kwargs: MLATokenToKVPool(*args, **kwargs)
+
     def get_paged_allocator_cls(self) -> Any:
         from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
 

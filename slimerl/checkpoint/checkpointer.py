@@ -27,6 +27,7 @@ class Checkpointer:
     watch: Stopwatch
     run_id: str
     spared: set[Path]  # checkpoints that a resume would read again, as a reference or a teacher
+    lora: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.options, self.saved = self.config.checkpoint, self.progress.trained
@@ -74,7 +75,7 @@ class Checkpointer:
         except OSError as error:
             raise SlimerlError(f"cannot save to {self.options.save}: {error}") from None
         await self.ranks.all(TrainerRank.save, folder)
-        checkpoint = folders.Checkpoint(folder, rollout_id, self.progress.steps, self.run_id)
+        checkpoint = folders.Checkpoint(folder, rollout_id, self.progress.steps, self.run_id, lora=self.lora)
         self._writing = asyncio.create_task(self._commit(checkpoint, state))
         if not self.options.async_save:
             await self.finish()

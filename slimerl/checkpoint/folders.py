@@ -32,6 +32,7 @@ class Checkpoint:
     steps: int  # optimizer steps so far
     run_id: str
     format_version: int = FORMAT_VERSION
+    lora: dict[str, Any] | None = None  # if it holds only an adapter: its settings, and its base's path
 
     def data_state(self) -> dict[str, Any]:
         import torch
@@ -96,7 +97,7 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
         for name, size in manifest["files"].items():
             if (found := (folder / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes, not {size}")
-        checkpoint = Checkpoint(folder, *(manifest[key] for key in RECORDED))
+        checkpoint = Checkpoint(folder, **{key: manifest[key] for key in RECORDED}, lora=manifest.get("lora"))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from None
     checkpoint.data_state()  # now, and not once the models are loaded
@@ -120,7 +121,7 @@ def commit(
     staging, root = checkpoint.folder, checkpoint.folder.parent
     save_tensors(data_state, staging / DATA_STATE)
     files = [path for path in staging.rglob("*") if path.is_file()]
-    manifest = {key: getattr(checkpoint, key) for key in RECORDED}
+    manifest = {key: getattr(checkpoint, key) for key in (*RECORDED, "lora")}
     manifest["files"] = {str(path.relative_to(staging)): path.stat().st_size for path in files}
     (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
     (tracker := root / f"{TRACKER}.incomplete").write_text(str(checkpoint.rollout_id))

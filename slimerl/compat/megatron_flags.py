@@ -2,7 +2,10 @@
 
 from slimerl.compat.rules import Refused, Renamed, Rule, Unneeded
 
-FAMILIES = "use a Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE model"
+SPECS = tuple(
+    f"slime_plugins.models.{each}"
+    for each in ("qwen3_5 get_qwen3_5_spec", "qwen3_5_vl get_qwen3_5_vl_model_provider", "glm4 get_glm_spec")
+)
 
 TRAINING: dict[str, Rule] = {
     "bf16": Unneeded("training is in bf16 on a GPU and in fp32 on a CPU"),
@@ -30,6 +33,9 @@ TRAINING: dict[str, Rule] = {
     "pipeline-model-parallel-layout": Refused(
         "for uneven stages, use --decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers"
     ),
+    "spec": Unneeded(
+        "the layers are built from config.json, for the families that docs/models.md lists", SPECS
+    ),
     "seq-length": Unneeded("sequences have any length up to --rollout-max-context-len"),
     "make-vocab-size-divisible-by": Unneeded(
         "the vocabulary is padded as TP requires, which changes no result"
@@ -54,27 +60,11 @@ EXPERTS: dict[str, Rule] = {
     "moe-router-load-balancing-type": Unneeded(
         "the router is not balanced", only=("none", "aux_loss", "seq_aux_loss", "global_aux_loss")
     ),
-    "moe-router-bias-update-rate": Unneeded("the router has no expert bias", only=("0",)),
-    "moe-router-topk-scaling-factor": Unneeded("routing weights are not scaled", only=("1",)),
-}
-
-OTHER_FAMILIES: dict[str, Rule] = {
-    "spec": Refused(f"layers are built from config.json; {FAMILIES}"),
-    "multi-latent-attention q-lora-rank kv-lora-rank qk-head-dim qk-pos-emb-head-dim v-head-dim "
-    "mscale mscale-all-dim": Refused(f"it belongs to multi-latent attention; {FAMILIES}"),
-    "moe-shared-expert-*": Refused(f"it belongs to shared experts; {FAMILIES}"),
-    "moe-router-enable-expert-bias moe-router-num-groups moe-router-group-topk": Refused(
-        f"it belongs to biased or grouped routing; {FAMILIES}"
-    ),
-    "attention-output-gate use-gated-attention": Refused(f"it belongs to gated attention; {FAMILIES}"),
-    "apply-layernorm-1p post-self-attn-layernorm post-mlp-layernorm": Refused(
-        f"it belongs to another arrangement of norms; {FAMILIES}"
-    ),
-    "rotary-interleaved": Refused(f"it belongs to interleaved RoPE; {FAMILIES}"),
+    "moe-router-bias-update-rate": Unneeded("the router's expert bias never moves", only=("0",)),
+    "moe-shared-expert-overlap": Unneeded("when ranks communicate changes no result"),
 }
 
 TOPICS = {
     "Megatron: training": TRAINING,
     "Megatron: experts": EXPERTS,
-    "Megatron: other families": OTHER_FAMILIES,
 }

@@ -67,14 +67,14 @@ MODEL: dict[str, Rule] = {
         "the critic shares the policy's ranks, options and checkpoint, except for --critic-lr"
     ),
     "only-train-params-name-list freeze-params-name-list freeze-indexer": Refused(
-        "all parameters are trained; leave it out to train the whole model"
+        "the whole language model is trained, or with --lora-rank only adapters"
     ),
     "enable-mtp-training mtp-num-layers mtp-loss-scaling-factor": Refused(
-        "no supported family has multi-token prediction layers; leave it out"
+        "a multi-token prediction layer is not trained, only kept in exports; leave it out"
     ),
     "megatron-deepgemm-*": Refused("the trainer has no fp8; --use-tis corrects for an engine that differs"),
     "true-on-policy-mode": Refused("trainer and engine use different kernels; --use-tis corrects for that"),
-    "qwen-gdn-backend": Refused("no supported family has linear attention; leave it out"),
+    "qwen-gdn-backend": Unneeded("the trainer has its own gated delta net, which shares prefixes"),
     "multimodal-keys": Refused("prompts and models are text only; leave it out"),
 }
 

@@ -16,7 +16,7 @@ from slimerl.engine.pool import EnginePool, Process
 from slimerl.engine.router import serve_router
 from slimerl.engine.teacher import Teacher
 from slimerl.launch.inputs import Inputs
-from slimerl.launch.start import Start
+from slimerl.launch.start import Start, lora_record
 from slimerl.loops.colocation import Colocation
 from slimerl.loops.run import Run
 from slimerl.plan.plan import TrainerSetup
@@ -79,14 +79,17 @@ async def start_roles(
         colocation.weights = WeightUpdater(dispatcher.pool, ranks, buckets, hooks, logger.watch, run_dir)
         stack.push_async_callback(colocation.weights.broadcast.close)
     if dispatcher:
-        await _first_update(dispatcher.pool, colocation, start.weights.get("policy") == inputs.hf_folder)
+        loadable = start.weights.get("policy") == inputs.hf_folder and not plan.model.quantised
+        await _first_update(dispatcher.pool, colocation, loadable)
 
     context = await _context(stack, inputs, pending, dispatcher)
     rollouts = RolloutManager(context, inputs.prompts, progress, logger)
     checkpoints = None
     if ranks and (config.checkpoint.save or config.checkpoint.save_hf):
         spared = {start.weights[role].resolve() for role in start.weights.keys() - start.resumed}
-        checkpoints = Checkpointer(config, ranks, pending, progress, logger.watch, start.run_id, spared)
+        spared |= {start.base.resolve()} if start.base else set()
+        record = start.run_id, spared, lora_record(inputs)
+        checkpoints = Checkpointer(config, ranks, pending, progress, logger.watch, *record)
         stack.push_async_callback(checkpoints.close)
     trainer = Trainer(config, plan, hooks, ranks, progress, logger) if ranks else None
     stack.enter_context(_collecting_seldom())
@@ -122,7 +125,9 @@ def trainer_setup(inputs: Inputs, start: Start, run_dir: Path) -> TrainerSetup:
     template = (
         inputs.tokenizer.chat_template if inputs.tokenizer and inputs.config.data.chat_template else None
     )
-    return TrainerSetup(*job, start.weights, start.resumed, inputs.total_steps, end_token, template)
+    return TrainerSetup(
+        *job, start.weights, start.resumed, inputs.total_steps, end_token, template, start.base
+    )
 
 
 async def _dispatcher(

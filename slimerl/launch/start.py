@@ -4,6 +4,7 @@ import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from slimerl.checkpoint.folders import Checkpoint, latest_folder, read_checkpoint
 from slimerl.config.hub import local_folder, read_architecture
@@ -20,6 +21,7 @@ class Start:
     resumed: frozenset[Role]
     checkpoint: Checkpoint | None
     run_id: str
+    base: Path | None = None  # the frozen weights under an adapter
 
     @property
     def rollout_id(self) -> int:
@@ -43,6 +45,8 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
             "or save to another folder"
         )
     checkpoint = read_checkpoint(loaded) if loaded else None
+    if loaded:
+        _check_lora(loaded, checkpoint.lora if checkpoint else None, lora_record(inputs))
     if loaded and not checkpoint:
         log.info(
             f"taking only the weights of {loaded}: "
@@ -58,14 +62,20 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
     if trainer.reference:
         weights["reference"] = base
     if trainer.critic:
-        weights["critic"] = loaded or base
+        weights["critic"] = base if trainer.lora else loaded or base
     for role in weights:
         if checkpoint and (checkpoint.folder / role).exists():
             weights[role] = checkpoint.folder / role
             resumed.add(role)
     if path := config.algorithm.opd_teacher_load:
         weights["teacher"] = _weights("--opd-teacher-load", path, inputs, same_shape=False)
-    start = Start(weights, frozenset(resumed), checkpoint, checkpoint.run_id if checkpoint else run_id)
+    start = Start(
+        weights,
+        frozenset(resumed),
+        checkpoint,
+        checkpoint.run_id if checkpoint else run_id,
+        base if trainer.lora else None,
+    )
     if checkpoint and inputs.prompts and start.rollout_id < inputs.num_rollout:
         inputs.new_source().check_prompts(checkpoint.data_state())
     if inputs.plan.source == "replay":
@@ -73,6 +83,29 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
             if not Path(dump).is_file():
                 raise UsageError(f"--load-debug-rollout-data: {dump} does not exist")
     return start
+
+
+def lora_record(inputs: Inputs) -> dict[str, Any] | None:
+    """What a checkpoint says of its adapter."""
+    if not (lora := inputs.plan.trainer and inputs.plan.trainer.lora):
+        return None
+    flags = (
+        f"--lora-rank {lora.rank} --lora-alpha {lora.alpha:g} --lora-target-modules {' '.join(lora.targets)}"
+    )
+    return {"flags": flags, "base": inputs.config.model.ref_load or inputs.config.model.hf_checkpoint}
+
+
+def _check_lora(folder: Path, saved: dict[str, Any] | None, wanted: dict[str, Any] | None) -> None:
+    if wanted and not saved:
+        raise UsageError(
+            f"--load {folder} holds a whole model; to train an adapter on it, give it as --ref-load"
+        )
+    if saved and not (wanted and wanted["flags"] == saved["flags"]):
+        raise UsageError(f"--load {folder} holds an adapter, and resumes only with {saved['flags']}")
+    if saved and wanted and wanted["base"] != saved["base"]:
+        log.warning(
+            f"the adapter was trained on {saved['base']}; {wanted['base']} must hold the same weights"
+        )
 
 
 def _loaded(path: str | None, inputs: Inputs) -> Path | None:
@@ -89,6 +122,8 @@ def _weights(option: str, path: str, inputs: Inputs, same_shape: bool = True) ->
     folder = local_folder(path, weights=not inputs.config.debug.dry_run)
     if not (folder / "config.json").exists():
         if found := latest_folder(folder):
+            if (ours := read_checkpoint(found)) and ours.lora:
+                raise UsageError(f"{option} {path} holds only an adapter; give a --save-hf export of it")
             return found
         raise UsageError(f"{option} {path} holds neither a Hugging Face nor a Megatron checkpoint")
     for name, ours, theirs in inputs.plan.model.differences(read_architecture(folder)):

@@ -29,6 +29,13 @@ def describe(plan: Plan) -> str:
             f"CP {parallel.context_parallel_size}, EP {parallel.expert_model_parallel_size}"
         )
         rows.append(("trainer", ", ".join([sizes, *(name for name, on in extras.items() if on)])))
+        if lora := trainer.lora:
+            rows.append(
+                (
+                    "LoRA",
+                    f"rank {lora.rank}, {lora.parameters / 1e6:,.1f}M parameters: {' '.join(lora.targets)}",
+                )
+            )
         shape = "prefix trees" if packing.share_prefixes else "flat"
         rows.append(("batches", f"{shape}, {packing.max_tokens} tokens a micro-batch"))
     if generation := plan.generation:
@@ -36,7 +43,9 @@ def describe(plan: Plan) -> str:
             parts = [f"external at {engine.address}" if engine.address else _slots(engine.slots)]
             parts += ["colocated"] * engine.colocated
             parts += ["offloaded between turns"] * (engine.colocated and generation.offload)
-            parts += [f"weights by {engine.transport}"] * bool(engine.transport)
+            parts += ["gets the adapter" if plan.adapter else f"weights by {engine.transport}"] * bool(
+                engine.transport
+            )
             rows.append((engine.name, ", ".join(parts)))
         if generation.staleness:
             rows.append(("staleness", f"at most {generation.staleness} update(s)"))

@@ -45,6 +45,7 @@ def server_environment(device: Device, threads: int) -> Environment:
     if device == "cuda":
         return Environment(variables, defaults=ENGINE_DEFAULTS | {CUMEM: "0"})
     variables |= ON_A_CPU | {"SLIMERL_CPU_ENGINE": "1", "OMP_NUM_THREADS": str(threads)}
+    variables["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # it does not follow --dtype
     return Environment(variables, defaults=ENGINE_DEFAULTS)
 
 

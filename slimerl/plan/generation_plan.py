@@ -5,6 +5,7 @@ from slimerl.config.training_sets import length_limits
 from slimerl.plan.engine_support import unsupported_field, unsupported_settings
 from slimerl.plan.environment import engine_environment
 from slimerl.plan.hardware import GIB
+from slimerl.plan.lora_plan import lora_flags
 from slimerl.plan.memory import CUDA_CONTEXTS
 from slimerl.plan.mode import Mode
 from slimerl.plan.plan import EnginePlan, GenerationPlan, Memory, TrainerPlan, Transport
@@ -19,7 +20,10 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
     config, engines = mode.config, _engines(mode)
     per_engine = len(engines[0].slots) or 1
     heads, kv_heads = mode.model.heads, mode.model.kv_heads
-    if heads % per_engine or (kv_heads % per_engine and per_engine % kv_heads):
+    flags = config.server_flags
+    splits = max(per_engine // _replicas(flags), 1) if "enable-dp-attention" in flags else per_engine
+    linear_heads = mode.model.delta_net.key_heads if mode.model.delta_net else 0
+    if heads % splits or linear_heads % splits or (kv_heads % splits and splits % kv_heads):
         raise UsageError(f"--rollout-num-gpus-per-engine {per_engine} does not divide the model's heads")
     if mode.single_gpu and per_engine > 1:
         raise UsageError("--debug-single-gpu needs --rollout-num-gpus-per-engine 1")
@@ -30,13 +34,16 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
 
     offload = mode.takes_turns and config.cluster.offload_rollout is not False
     ours: Flags = {"enable-memory-saver": ()} if offload else {}
-    if trainer and not config.weights.check_weight_update_equal:
+    if trainer and trainer.lora and not trainer.lora.merges:
+        ours |= lora_flags(mode, trainer.lora, offload)
+    elif trainer and (mode.model.quantised or not config.weights.check_weight_update_equal):
         ours["load-format"] = ("dummy",)  # the trainer sends the weights, so they are read from disk once
+    if trainer and mode.model.quantised:
+        mode.notes.add(f"the {mode.model.quantised} checkpoint is trained, sampled and exported unquantised")
+        ours["json-model-override-args"] = ('{"quantization_config": null}',)
     if trainer and mode.model.experts and mode.device == "cuda":
         ours["moe-runner-backend"] = ("triton",)  # on a B200, SGLang would pick one that repacks the experts
     if config.algorithm.use_rollout_routing_replay:
-        if mode.device == "cpu" and not mode.external:
-            raise UsageError("--use-rollout-routing-replay needs a GPU: SGLang records routes only there")
         ours["enable-return-routed-experts"] = ()
     if mode.single_gpu:
         ours["mem-fraction-static"] = (f"{0.4 / max(len(mode.layout.engines), 1):.2f}",)
@@ -73,8 +80,7 @@ def _keeps_full(mode: Mode, bounds_age: bool) -> bool:
 
 def _check_server_flags(mode: Mode, transport: Transport | None) -> None:
     flags = mode.config.server_flags
-    replicas = whole_number(flags, "dp-size") or whole_number(flags, "data-parallel-size")
-    settings = mode.config.server_settings() | {"device": mode.device, "dp_size": replicas}
+    settings = mode.config.server_settings() | {"device": mode.device, "dp_size": _replicas(flags)}
     for name, reason in unsupported_settings(settings, mode.model, transport):
         raise UsageError(f"--sglang-{name.replace('_', '-')} {settings[name]} cannot work: {reason}")
     if transport and mode.model.experts and flags.get("moe-runner-backend") == ("auto",):
@@ -83,6 +89,10 @@ def _check_server_flags(mode: Mode, transport: Transport | None) -> None:
         raise UsageError(f"--sglang-{min(seeded)} needs a GPU")
     if "speculative-algorithm" in flags and "max-running-requests" not in flags:
         mode.notes.add("a speculating engine runs 48 requests at most; see --sglang-max-running-requests")
+
+
+def _replicas(flags: Flags) -> int:
+    return whole_number(flags, "dp-size") or whole_number(flags, "data-parallel-size") or 1
 
 
 def _engines(mode: Mode) -> tuple[EnginePlan, ...]:

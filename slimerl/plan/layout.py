@@ -110,9 +110,14 @@ def check_split(parallel: ParallelOptions, model: Architecture, ranks: int) -> N
     expert_tensor = ("--expert-tensor-parallel-size", parallel.expert_tensor_parallel_size)
     if not model.experts and experts[1] > 1:
         raise UsageError(f"{experts[0]} {experts[1]} needs a model with experts")
+    if model.linear_bias and expert_tensor[1] > 1:
+        raise UsageError(f"{expert_tensor[0]} must be 1, since this model's experts have biases")
+    both = (f"{tensor[0]} x --context-parallel-size", tensor[1] * parallel.context_parallel_size)
     for (name, size), what, count in (
         (tensor, "key-value heads", model.kv_heads),
-        (tensor, "feed-forward units", 0 if model.experts else model.ffn),
+        (both, "linear key heads", model.delta_net.key_heads if model.delta_net else 0),
+        (tensor, "feed-forward units", model.ffn if model.expert_layers < model.layers else 0),
+        (tensor, "units of a shared expert", model.shared_ffn),
         (experts, "experts", model.experts),
         (expert_tensor, "units of an expert", model.expert_ffn),
     ):

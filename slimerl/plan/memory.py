@@ -1,6 +1,6 @@
 """Estimates what each role needs in memory, and says when the machines are too small."""
 
-from slimerl.config.architecture import Architecture
+from slimerl.config.architecture import Architecture, LayerSpec
 from slimerl.plan.hardware import GIB, Hardware
 from slimerl.plan.layout import stage_layers
 from slimerl.plan.plan import Device, GenerationPlan, Memory, TrainerPlan
@@ -9,6 +9,7 @@ PROCESS = {"cpu": GIB, "cuda": 3 * GIB}  # host memory of Python, torch and the 
 CUDA_CONTEXTS = 2 * GIB
 CUDA_GRAPHS = 3 * GIB // 2  # SGLang sets this aside for its default graphs, and a release keeps them
 CPU_CACHE_TOKENS = 32768
+DELTA_RULE_TENSORS = 32  # of the values' size and in fp32, during one delta net's backward pass
 
 
 def trainer_memory(
@@ -19,11 +20,12 @@ def trainer_memory(
     experts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
     dense = model.parameters - model.expert_parameters
     held = (dense // tensor + model.expert_parameters // experts) // stages
-    owned = model.parameters // len(trainer.slots)  # the distributed optimizer's share
-    learners, frozen = 1 + trainer.critic, trainer.reference + trainer.teacher
-    master = 4 * owned * learners if width == 2 else 0
-    moments = 8 * owned * learners
-    weights, gradients = width * held * (learners + frozen), 4 * held * learners
+    trained = trainer.lora.parameters if trainer.lora else model.parameters
+    adapter = trained // stages if trainer.lora else 0
+    owned = (trained + model.parameters * trainer.critic) // len(trainer.slots)  # the optimizer's share
+    master, moments = 4 * owned if width == 2 else 0, 8 * owned
+    copies = 1 + trainer.critic + trainer.teacher + (trainer.reference and not trainer.lora)
+    weights, gradients = width * (held * copies + adapter), 4 * ((adapter or held) + held * trainer.critic)
     host = PROCESS[device]
     if trainer.optimizer_on_host:
         host, master, moments = host + moments + 2 * master, 0, 0
@@ -31,25 +33,41 @@ def trainer_memory(
         host += weights + master + moments
 
     tokens = max(trainer.packing.max_tokens, longest) // parallel.context_parallel_size
-    keys = 2 * model.kv_heads * model.head_dim
-    attention = 3 * model.heads * model.head_dim + keys * (1 + parallel.context_parallel_size)
-    routed = 3 * model.active_ffn + 2 * model.experts_per_token * model.hidden
-    mlp = routed if model.experts else 2 * model.ffn
     stream = model.hidden // (tensor if parallel.sequence_parallel else 1)
-    layer = 2 * stream + (attention + mlp) // tensor
+    activations = [_activations(model, spec, parallel.context_parallel_size) for spec in model.layer_specs]
+    layer = (2 + 2 * model.post_norms) * stream + sum(activations) // model.layers // tensor
     layers, count = max(stage_layers(parallel, model.layers)), parallel.recompute_num_layers
     stored = layers * stages * layer  # the first stage holds one micro-batch for each stage
     if parallel.recompute_granularity == "full" and parallel.recompute_method == "uniform":
         stored = -(-layers // count) * stages * stream + count * layer
     elif parallel.recompute_granularity == "full":
         stored -= min(count, layers) * stages * (layer - stream)
-    passing = max(2 * min(chunk, tokens) * model.vocab // tensor, tokens * layer)
+    recomputed = (
+        DELTA_RULE_TENSORS * 4 // width * model.delta_net.sizes[2] // tensor if model.delta_net else 0
+    )
+    passing = max(2 * min(chunk, tokens) * model.vocab // tensor, tokens * (layer + recomputed))
     return Memory(weights + gradients + master + moments, width * (tokens * stored + passing), host)
+
+
+def _activations(model: Architecture, spec: LayerSpec, context_ranks: int) -> int:
+    """How many values a layer keeps of a token for its backward pass, over all TP ranks."""
+    queries, output = model.heads * model.head_dim, model.heads * model.value_dim
+    keys = model.kv_heads * (model.head_dim + model.value_dim)
+    mixer = (2 + 2 * model.output_gate) * queries + output + keys * (1 + context_ranks)
+    if spec.mixer == "delta_net" and model.delta_net:
+        mixer = 2 * sum(model.delta_net.sizes) + model.delta_net.sizes[2]
+    routed = 3 * model.active_ffn + 2 * model.experts_per_token * model.hidden + 2 * model.shared_ffn
+    return mixer + (routed if spec.mlp == "experts" else 2 * model.ffn)
 
 
 def engine_memory(model: Architecture, device: Device, tensor: int, context: int) -> Memory:
     """On a GPU `working` is the cache of one longest request, which is the least; it takes what is left."""
-    cache = 2 * model.layers * max(model.kv_heads // tensor, 1) * model.head_dim * _width(device)
+    keys = 2 * max(model.kv_heads // tensor, 1) * model.head_dim
+    cache = (
+        model.attention_layers
+        * (model.latent.kv_rank + model.rotary_dim if model.latent else keys)
+        * _width(device)
+    )
     tokens = context if device == "cuda" else max(context, CPU_CACHE_TOKENS)
     weights, graphs = model.parameters * _width(device) // tensor, CUDA_GRAPHS if device == "cuda" else 0
     return Memory(weights + graphs, cache * tokens, 2 * PROCESS[device], unreleased=graphs)

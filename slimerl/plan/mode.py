@@ -42,7 +42,7 @@ OF_RESPONSES = "rollout_temperature rollout_max_response_len reward_key"  # whic
 OF_GPUS = "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu"
 OF_PROMPTS = "data rollout_function_path data_source_path buffer_filter_path"
 OF_TRAINER = (
-    f"{TRAINER_HOOKS} parallel optimizer algorithm checkpoint actor_num_nodes actor_num_gpus_per_node "
+    f"{TRAINER_HOOKS} lora parallel optimizer algorithm checkpoint actor_num_nodes actor_num_gpus_per_node "
     "colocate ref_load ref_update_interval transformer_impl hidden_dropout "
     "global_batch_size num_steps_per_rollout "
     "max_tokens_per_gpu micro_batch_size use_dynamic_batch_size disable_prefix_sharing log_probs_chunk_size "
@@ -151,7 +151,7 @@ def _source(config: Config) -> Source:
 def _context(config: Config, model: Architecture, source: Source, own_engines: bool, notes: Notes) -> int:
     given = config.sampling.rollout_max_context_len
     context = given or model.longest_context
-    if source == "engines" and (window := model.sliding_window) and window < context:
+    if source == "engines" and (window := model.sliding_window) and window < context and not model.sinks:
         notes.add(f"samples end at {window} tokens: SGLang does not slide this model's window")
         context = window
     served = whole_number(config.server_flags, "context-length") if own_engines else None

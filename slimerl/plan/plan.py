@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from slimerl.config.architecture import Architecture
 from slimerl.config.options import Config
@@ -61,6 +61,19 @@ class Packing:
 
 
 @dataclass(frozen=True)
+class LoraPlan:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]  # the last part of each Hugging Face module's name
+    parameters: int
+    merges: bool  # engines get merged weights, and not the adapter
+
+    def peft_config(self, targets: list[str]) -> dict[str, Any]:
+        settings = {"r": self.rank, "lora_alpha": self.alpha, "target_modules": targets}
+        return {"peft_type": "LORA", "task_type": "CAUSAL_LM"} | settings
+
+
+@dataclass(frozen=True)
 class TrainerPlan:
     slots: tuple[Slot, ...]  # by rank
     parallel: ParallelOptions
@@ -79,6 +92,8 @@ class TrainerPlan:
     max_logprob_gap: float | None  # None: the log-probs are not this trainer's to judge
     max_restarts: int
     environment: Environment
+    transformer_engine: bool
+    lora: LoraPlan | None
 
 
 @dataclass(frozen=True)
@@ -141,6 +156,12 @@ class Plan:
         return dtype_on(self.device)
 
     @property
+    def adapter(self) -> LoraPlan | None:
+        """If a weight update sends only that."""
+        lora = self.trainer and self.trainer.lora
+        return lora if lora and not lora.merges else None
+
+    @property
     def engine_slots(self) -> list[Slot]:
         return [slot for each in self.generation.engines for slot in each.slots] if self.generation else []
 
@@ -165,6 +186,7 @@ class TrainerSetup:
     total_steps: int
     end_token: int | None = None  # that SFT ends each turn with, and at which an export must stop
     chat_template: str | None = None  # that an export gets in place of the checkpoint's
+    base: Path | None = None  # under LoRA, the frozen weights of a resumed policy
 
 
 def dtype_on(device: Device) -> str:

@@ -44,6 +44,11 @@ def server_flags(user: Flags, device: Device, context: int, model: Architecture,
             "max-total-tokens": (str(max(context + 64, CPU_CACHE_TOKENS)),),
             "max-running-requests": ("256",),
         }
+        if model.delta_net:  # a request takes three states, and SGLang would fill the memory with them
+            flags |= {"max-running-requests": ("32",), "max-mamba-cache-size": ("128",)}
+        if model.sinks:
+            flags |= {"attention-backend": ("torch_native",), "disable-hybrid-swa-memory": ()}
+            flags["moe-runner-backend"] = ("triton",)  # its default would store the experts transposed
     return flags | ours | user
 
 

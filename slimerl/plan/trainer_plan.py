@@ -7,6 +7,7 @@ from slimerl.config.options.training import BatchOptions, ParallelOptions
 from slimerl.plan.environment import trainer_environment
 from slimerl.plan.hardware import GIB
 from slimerl.plan.layout import check_split
+from slimerl.plan.lora_plan import plan_lora
 from slimerl.plan.memory import trainer_memory
 from slimerl.plan.mode import TRAINER_HOOKS, Mode
 from slimerl.plan.plan import Environment, Memory, Packing, TrainerPlan
@@ -14,6 +15,7 @@ from slimerl.types.errors import UsageError
 
 DEFAULT_GAP = {"cpu": 0.005, "cuda": 0.2}
 DEFAULT_TOKENS = {"cpu": 2048, "cuda": 8192}
+WITH_TRANSFORMER_ENGINE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 BY_GROUP = ("grpo", "gspo", "cispo", "rloo")  # the estimators whose advantages need only a sample's group
 # With any of these, a gradient depends on the other groups or on their order, or a hook sees them all first.
 NEED_THE_WHOLE_ROLLOUT = {
@@ -29,6 +31,12 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
     parallel = _parallel(mode)
     if config.model.transformer_impl == "transformer_engine" and mode.device == "cpu":
         raise UsageError("--transformer-impl transformer_engine needs a GPU")
+    takes_engine = mode.model.family in WITH_TRANSFORMER_ENGINE and not config.lora.lora_rank
+    if not takes_engine:
+        mode.notes.unused(
+            f"{'LoRA' if config.lora.lora_rank else mode.model.family} has only our own layers",
+            "transformer_impl",
+        )
     if config.model.ref_load:
         mode.notes.add("a run with no checkpoint to resume starts from the weights of --ref-load")
     copy = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
@@ -52,6 +60,8 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
         max_logprob_gap=gap if mode.source == "engines" else None,
         max_restarts=(2 if config.checkpoint.save else 0) if restarts is None else restarts,
         environment=Environment({}),
+        transformer_engine=takes_engine and config.model.transformer_impl == "transformer_engine",
+        lora=plan_lora(mode),
     )
     if trainer.steps_per_rollout == 1:
         mode.notes.unused("a rollout has no later step", "use_routing_replay")

@@ -13,11 +13,15 @@ from pathlib import Path
 from slimerl.types.errors import SlimerlError, writing
 
 MANIFEST, STAGING, CONFIG = ".slimerl-export.json", ".slimerl.incomplete", "config.json"
-WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
+ADAPTER, TEMPLATES = "adapter", "additional_chat_templates"  # its subfolders
+WEIGHTS = re.compile(
+    r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+    r"|adapter/adapter_(model\.safetensors|config\.json)"
+)
 # By name and not by pattern: people upload exports, and keep a file such as hf_token.txt beside a model.
 TOKENIZER = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
-    r"|tokenizer\.model(\.v\d+\w*)?|(vocab|merges)\.txt|chat_template\.jinja"
+    r"|(video_pre|pre)?processor_config\.json|tokenizer\.model(\.v\d+\w*)?|(vocab|merges)\.txt|chat_template\.jinja"
     r"|additional_chat_templates/[^/]+\.jinja"
 )
 
@@ -52,7 +56,7 @@ def remove(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for name in (*_exported_files(folder), MANIFEST):
             (folder / name).unlink()
-        for empty in (*folder.glob("additional_chat_templates"), folder):
+        for empty in (*folder.glob(ADAPTER), *folder.glob(TEMPLATES), folder):
             empty.rmdir()
 
 
@@ -92,5 +96,5 @@ def _model_files(folder: Path) -> list[str]:
 
 
 def _listing(folder: Path) -> list[str]:
-    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    paths = [*folder.glob("*"), *folder.glob(f"{ADAPTER}/*"), *folder.glob(f"{TEMPLATES}/*")]
     return sorted(str(path.relative_to(folder)) for path in paths if not path.is_dir())

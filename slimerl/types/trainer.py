@@ -13,7 +13,7 @@ TRAINER = "slimerl_megatron.trainer:MegatronTrainer"  # a TrainerRank, built fro
 
 type Role = Literal["policy", "reference", "teacher", "critic"]
 type Part = Literal["weights", "optimizer"]
-type TensorInfo = tuple[str, tuple[int, ...]]  # Hugging Face name and shape
+type TensorInfo = tuple[str, tuple[int, ...], str]  # Hugging Face name, shape and dtype
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,9 @@ class TrainerRank(Protocol):
     def stage(self, bucket: int, share_as: int | None) -> str | None:
         """Gather a bucket; the one before it stays valid. Returns a handle for a process that knows this
         rank's device by the index `share_as`."""
+
+    def copy_staged(self, bucket: int) -> str:
+        """On one rank: like a handle, but it holds the bytes, and so serves any process."""
 
     def unstage(self) -> None: ...
 

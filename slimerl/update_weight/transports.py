@@ -32,9 +32,11 @@ class Ipc:
         }
         return list(map(indices.get, self.rank_of))
 
+    def own(self, engine: Engine, handles: Handles) -> Handles:
+        return [handles[self.rank_of[slot]] for slot in engine.plan.slots]
+
     async def offer(self, engine: Engine, bucket: int, handles: Handles) -> Delivery:
-        own = [handles[self.rank_of[slot]] for slot in engine.plan.slots]
-        return partial(engine.client.update_from_handles, own)
+        return partial(engine.client.update_from_handles, self.own(engine, handles))
 
 
 class Broadcast:
@@ -60,7 +62,7 @@ class Broadcast:
     async def offer(self, engine: Engine, bucket: int, handles: Handles) -> Delivery:
         name, client = self.groups[engine]
         await self.ranks.one(self.sender[engine], TrainerRank.send, name, bucket)
-        return partial(client.update_from_group, name, self.buckets[bucket], self.plan.dtype)
+        return partial(client.update_from_group, name, self.buckets[bucket])
 
     async def drop_if_dead(self, engine: Engine) -> None:
         if engine in self.groups and not engine.lives_as(self.groups[engine][1]):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slimerl.engine.pool import Engine, EnginePool
+from slimerl.plan.lora_plan import engine_targets
+from slimerl.plan.plan import LoraPlan
 from slimerl.system import export_folder
 from slimerl.system.concurrency import cancel
 from slimerl.tracking.stopwatch import Stopwatch
@@ -38,7 +40,9 @@ class WeightUpdater:
     async def push(self, engines: list[Engine], version: int) -> None:
         """The engines must be idle. One that fails is marked dead, and the others go on."""
         lives = {engine: engine.client for engine in engines}
-        if self.options.update_weight_transport == "disk":
+        if adapter := self.pool.plan.adapter:
+            await self._as_an_adapter(lives, adapter)
+        elif self.options.update_weight_transport == "disk":
             await self._through_disk(lives, version)
         else:
             await self._in_buckets(lives)
@@ -88,6 +92,21 @@ class WeightUpdater:
             await sending
         finally:
             await cancel([sending])
+        await self.ranks.all(TrainerRank.unstage)
+
+    async def _as_an_adapter(self, lives: Lives, adapter: LoraPlan) -> None:
+        """SGLang has no broadcast for adapters, so an engine on other devices gets the bytes in a request."""
+        indices = self.ipc.device_indices(list(lives))
+        handles = await self.ranks.each(TrainerRank.stage, [(0, x) for x in indices])
+        remote = [engine for engine in lives if engine.plan.transport != "ipc"]
+        copy = await self.ranks.one(0, TrainerRank.copy_staged, 0) if remote else None
+        config = adapter.peft_config(engine_targets(adapter))
+
+        async def load(engine: Engine) -> None:
+            own = [copy] * engine.ranks if engine in remote else self.ipc.own(engine, handles)
+            await engine.client.load_adapter(config, own)
+
+        await self.pool.call_each(_survivors(lives), load)
         await self.ranks.all(TrainerRank.unstage)
 
     async def _through_disk(self, lives: Lives, version: int) -> None:

@@ -167,7 +167,7 @@ def test_the_default_evaluation_stays_beside_another_rollout_function():
         ("--critic-num-nodes 1", "--critic-lr"),
         ("--slime-router-middleware-paths a.b", "--custom-generate-function-path"),
         ("--sglang-config engines.yaml", "all engines are alike"),
-        ("--multi-latent-attention", "use a Llama"),
+        ("--spec slime_plugins.models.qwen3_next get_qwen3_next_spec", "families"),
         ("--custom-advantage-function-path a.b", "--rollout-data-postprocess-path"),
         ("--rollout-function-path slime.rollout.sft_rollout.generate_rollout", "needs --loss-type sft_loss"),
         (f"--custom-rm-path {TEACHER}.reward_func", "needs --use-opd"),

@@ -1,10 +1,13 @@
 """config.json as the families' makers write it, and fields that the trainer does not compute."""
 
+import re
+
 import pytest
 
+from slimerl.config.hub import read_architecture
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import describe
-from tests import tiny
+from tests import oracle, tiny
 
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "hidden_act": "silu"}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -51,3 +54,34 @@ def test_a_mistral_without_a_window():
 def test_refused_by_name(fields, named):
     with pytest.raises(UsageError, match=named):
         describe(tiny.SIZES | QWEN2 | fields)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "named"),
+    [
+        ("qwen3_5", {"layer_types": ["full_attention"] * 2}, "disagrees with full_attention_interval=2"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", {"linear_num_value_heads": 6}, "linear_num_key_heads"),
+        ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("glm4", {"partial_rotary_factor": 2}, "partial_rotary_factor"),
+        ("glm4_moe", {"n_group": 5}, "n_group"),
+        ("glm4_moe_lite", {"first_k_dense_replace": 0}, "mlp_layer_types"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
+        ("gpt_oss", {"swiglu_limit": 5}, "swiglu_limit"),
+        ("gpt_oss", {"layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("qwen3", {"quantization_config": {"quant_method": "compressed-tensors"}}, "INT4"),
+    ],
+)
+def test_what_a_family_does_not_compute_is_refused_by_name(family, fields, named):
+    with pytest.raises(UsageError, match=named):
+        describe({"model_type": family} | tiny.settings(family, **fields))
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_parameter_count_is_that_of_the_checkpoint(tiny_model, family):
+    tensors = oracle.tensors(tiny_model(family)).items()
+    matrices = [x for name, x in tensors if x.ndim > 1 and not re.search("visual|conv1d|_bias", name)]
+    assert read_architecture(tiny_model(family)).parameters == sum(x.numel() for x in matrices)

@@ -93,8 +93,9 @@ def test_a_written_script_passes_its_own_check(tmp_path, family):
     model = read_architecture(tiny.config_only(tmp_path, family))
     flags = model_flags(model_args_script(model))
     check_model_args(flags, model)
-    assert flags["num-query-groups"] == ("2",)
-    assert ("add-qkv-bias" in flags, "num-experts" in flags) == (family == "qwen2", family == "qwen3_moe")
+    assert flags["num-query-groups"] == ("4" if "multi-latent-attention" in flags else "2",)
+    assert ("add-qkv-bias" in flags) == (family in ("qwen2", "glm4", "glm4_moe", "gpt_oss"))
+    assert ("num-experts" in flags) == ("moe" in family or family in ("deepseek_v3", "gpt_oss"))
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,12 @@ from tests.shapes import launches, shape_of
 
 ROOT = Path(__file__).parents[2]
 SIZES = tiny.SIZES | {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4}
-MODELS = {name: models.describe(SIZES | more | {"model_type": name}) for name, more in tiny.FAMILIES.items()}
+MODELS = {
+    name: models.describe(
+        SIZES | more | {"model_type": name} | ({"num_key_value_heads": 8} if "kv_lora_rank" in more else {})
+    )
+    for name, more in tiny.FAMILIES.items()
+}
 JOB = "--hf-checkpoint m --prompt-data p --num-rollout 2 --rollout-batch-size 4 --n-samples-per-prompt 4"
 REPLAY = "--load-debug-rollout-data {rollout_id}.pt"
 EXTERNAL = "--rollout-external-engine-addrs a:1 b:2"

@@ -21,7 +21,7 @@ def _blocks(counts, indices):
 
 
 def _check_many():
-    from slimerl_megatron.layers.attention import FLEX_BLOCK, ContextSplit, block_tables
+    from slimerl_megatron.layers.tree_attention import FLEX_BLOCK, ContextSplit, block_tables
 
     full_blocks = []
 
@@ -62,7 +62,7 @@ def test_the_tables_cover_the_dense_mask():
 
 
 def test_a_card_with_little_shared_memory_gets_smaller_tiles():
-    from slimerl_megatron.layers.attention import flex_options
+    from slimerl_megatron.layers.tree_attention import flex_options
 
     rtx_4090, a100, h100 = (flex_options(kib * 1024) for kib in (99, 163, 227))
     assert a100 == h100 == {"IS_DIVISIBLE": True}

@@ -2,17 +2,16 @@
 
 import functools
 import json
-from dataclasses import replace
 
 import pytest
 
-from slimerl.config.architecture import LayerSpec
 from tests import oracle, ranks, tiny
 from tests.ranks import CP, EP, PP, TP
 
 pytestmark = pytest.mark.e2e
 
 ROLLOUTS = [oracle.rollout(0), oracle.rollout(1)]
+LATER_EXPERTS = ("glm4_moe", "glm4_moe_lite", "deepseek_v3", "gpt_oss")
 SMALL = "--max-tokens-per-gpu 48 --log-probs-chunk-size 16"
 
 
@@ -54,10 +53,26 @@ def test_family(tiny_model, tmp_path, family, sharing):
         ("qwen3_moe", f"{EP} {TP}"),
         ("qwen3_moe", f"{EP} {TP} --expert-tensor-parallel-size 2"),
         ("qwen3_moe", f"{EP} {PP} {CP} --recompute-granularity full"),
+        ("qwen3_5", f"{TP} {CP}"),
+        ("qwen3_5", f"{TP} {PP} --sequence-parallel --recompute-granularity full"),
+        ("qwen3_5_moe", f"{TP} {EP} --expert-tensor-parallel-size 2"),
+        ("qwen3_5_moe", f"{PP} {CP} {EP}"),
+        ("glm4", f"{TP} {CP} --sequence-parallel"),
+        ("glm4", f"{TP} {PP}"),
+        *((family, flags) for family in LATER_EXPERTS for flags in (f"{TP} {EP}", f"{PP} {CP} {EP}")),
     ],
 )
 def test_layout(tiny_model, tmp_path, family, flags):
     check(tiny_model(family), f"{SMALL} {flags}", tmp_path)
+
+
+def test_a_delta_net_hands_its_state_across_chunks_and_forks(tiny_model, tmp_path):
+    model, samples = tiny_model("qwen3_5"), oracle.rollout(0, sizes=[5, 4], prompt=126)
+    (step,) = ranks.train(model, CP, [samples], tmp_path)
+    trained, norms = oracle.grpo(model, [samples])
+    assert step["train/grad_norm"] == pytest.approx(norms[0], rel=1e-4)
+    assert oracle.weight_error(trained, tmp_path) < 1e-4
+    assert step["perf/tokens_saved_ratio"] > 0.7
 
 
 def test_uneven_stages(tiny_model, tmp_path):
@@ -128,29 +143,3 @@ def test_a_step_may_accumulate_in_several_calls(tiny_model, tmp_path, layout):
         len(setup.plan.trainer.slots), ranks.train_on_this_rank, setup, ROLLOUTS, 0, tmp_path, None, (), 2
     )
     assert oracle.weight_error(oracle.grpo(tiny_model(), ROLLOUTS)[0], tmp_path) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("family", "fields", "specs"),
-    [
-        (
-            "qwen3",
-            {
-                "use_sliding_window": True,
-                "sliding_window": 5,
-                "layer_types": ["full_attention", "sliding_attention"],
-            },
-            (LayerSpec(), LayerSpec(window=5)),
-        ),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, (LayerSpec(), LayerSpec(mlp="experts"))),
-    ],
-)
-def test_each_layer_follows_its_own_spec(tiny_model, tmp_path, family, fields, specs):
-    """No family's config.json may ask for this yet, so the specs are set by hand."""
-    mixed = tiny.model(tmp_path / "mixed", family, **fields)
-    setup = ranks.set_up(tiny_model(family), PP, 2, weights={"policy": mixed})
-    setup = replace(
-        setup, hf_folder=mixed, plan=replace(setup.plan, model=replace(setup.plan.model, layer_specs=specs))
-    )
-    ranks.on_ranks(2, ranks.train_on_this_rank, setup, ROLLOUTS, 0, tmp_path / "export")
-    assert oracle.weight_error(oracle.grpo(mixed, ROLLOUTS)[0], tmp_path / "export") < 1e-4

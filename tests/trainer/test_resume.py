@@ -26,6 +26,10 @@ PPO = "--advantage-estimator ppo --use-kl-loss --kl-loss-coef 0.1 --kl-loss-type
         ("llama", f"{PPO} --async-save", f"{PP} --actor-num-gpus-per-node 4", TP),
         ("qwen3_moe", "", f"{EP} {TP} --actor-num-gpus-per-node 4", ""),
         ("qwen3_moe", PPO, PP, f"{EP} --expert-tensor-parallel-size 2"),
+        ("qwen3_5_moe", "", f"{TP} {EP} --actor-num-gpus-per-node 4", PP),
+        ("glm4", "", TP, ""),
+        ("deepseek_v3", "--use-routing-replay", f"{PP} {EP}", TP),
+        ("gpt_oss", "--async-save", EP, TP),
         ("qwen3", "--hidden-dropout 0.1", "", ""),
     ],
 )

@@ -175,7 +175,7 @@ def test_a_save_is_planned_without_comparing_pairs_and_still_finds_a_hole():
 def _buckets(setup):
     from slimerl_megatron.trainer import MegatronTrainer
 
-    return [[name for name, _ in bucket] for bucket in MegatronTrainer(setup).buckets()]
+    return [[name for name, *_ in bucket] for bucket in MegatronTrainer(setup).buckets()]
 
 
 def test_the_tensors_of_a_unit_share_a_bucket_however_small(tiny_model):

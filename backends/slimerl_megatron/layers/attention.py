@@ -1,184 +1,63 @@
-"""Attention over a packed forest of prefix trees: flex attention on a GPU, masked SDPA on a CPU.
+"""Grouped-query attention, with what some families add to it: norms, an output gate and sinks."""
 
-Under context parallelism, blocks of nodes go to the ranks in turn, and keys and values are gathered.
-"""
-
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from megatron.core import parallel_state
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
 
-from slimerl.batching.tree import Tree
-from slimerl_megatron.device import fused, upload
-from slimerl_megatron.layers.linear import rms_norm
+from slimerl.config.architecture import Architecture, LayerSpec
+from slimerl_megatron.device import fused
+from slimerl_megatron.layers.linear import norm_scale, post_norm, rms_norm, split_parameter
 from slimerl_megatron.layers.rope import rotate
-
-FLEX_BLOCK = 128
-# Trees are padded to whole blocks, which the compiler cannot know. Saying so makes attention a third faster.
-FLEX_OPTIONS: Any = {"IS_DIVISIBLE": True}
-# torch gives every card of compute capability 8.x the A100's tiles, but most have far less shared memory.
-A100_SHARED_MEMORY = 163 * 1024
-SMALL_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "num_stages": 2}
-SMALL_TILES |= {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32}
-SDPA_QUERIES = 256
-
-type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [tokens, heads, head_dim]
+from slimerl_megatron.layers.tree_attention import TreeParams
 
 
-@dataclass(frozen=True)
-class ContextSplit:
-    """Which nodes a CP rank holds."""
-
-    block: int
-    ranks: int
-    rank: int
-
-    def mine[T: (np.ndarray, Tensor)](self, nodes: T) -> T:
-        blocks = nodes.reshape(-1, self.ranks, self.block, *nodes.shape[1:])
-        return blocks[:, self.rank].reshape(-1, *nodes.shape[1:])
-
-    def gather(self, local: Tensor, sum_gradients: bool = True) -> Tensor:
-        """All nodes, in order."""
-        if self.ranks == 1:
-            return local
-        group = parallel_state.get_context_parallel_group()
-        whole = gather_from_sequence_parallel_region(local.contiguous(), sum_gradients, group=group)
-        return whole.unflatten(0, (self.ranks, -1, self.block)).transpose(0, 1).flatten(0, 2)
-
-
-@dataclass
-class TreeParams(PackedSeqParams):
-    """How a micro-batch reaches the layers."""
-
-    attend: Any = None  # by window
-    split: Any = None
-    rope: Any = None
-    routes: Any = None  # by layer, [this rank's tokens, top_k]: replayed if there, else recorded
-
-
-class TreeAttention(SelfAttention):
-    def __init__(self, *args: Any, window: int | None, **kwargs: Any) -> None:
+class Attention(SelfAttention):
+    def __init__(self, *args: Any, model: Architecture, spec: LayerSpec, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.window = window
+        self.architecture, self.window = model, spec.window
+        self.post_norm = post_norm(self.config, model.post_norms)
+        self.sinks = (
+            split_parameter((self.num_attention_heads_per_partition,), self.config) if model.sinks else None
+        )
 
     def forward(self, hidden_states: Tensor, *args: Any, packed_seq_params: TreeParams, **kwargs: Any) -> Any:
-        tree = packed_seq_params
+        tree, model = packed_seq_params, self.architecture
         mixed, _ = self.linear_qkv(hidden_states)
-        groups, head_dim = self.num_query_groups_per_partition, self.hidden_size_per_attention_head
-        mixed = mixed.view(len(mixed), groups, -1, head_dim)
-        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else None
-        query, key, value = _split_heads(mixed, *tree.rope, norms=norms, eps=self.config.layernorm_epsilon)
-        context = tree.attend[self.window](query, tree.split.gather(key), tree.split.gather(value))
-        return self.linear_proj(context.reshape(len(context), 1, -1))
+        mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, model.head_dim)
+        layers = (self.q_layernorm, self.k_layernorm) if model.qk_norm else ()
+        norms = tuple(norm_scale(each.weight, self.config) for each in layers)
+        gated, interleaved = model.output_gate, model.rope_interleaved
+        query, key, value = _split_heads(
+            mixed, *tree.rope, norms=norms, eps=model.norm_eps, gated=gated, interleaved=interleaved
+        )
+        attend = tree.attend[self.window]
+        context = attend(query, tree.split.gather(key), tree.split.gather(value), sinks=self.sinks)
+        if model.output_gate:
+            context = _gate(context, mixed)
+        output, bias = self.linear_proj(context.reshape(len(context), 1, -1))
+        return self.post_norm(output), bias
 
 
 @fused
 def _split_heads(
-    mixed: Tensor, cos: Tensor, sin: Tensor, *, norms: tuple[Tensor, Tensor] | None, eps: float
+    mixed: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    norms: tuple[Tensor, ...],
+    eps: float,
+    gated: bool,
+    interleaved: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value = mixed[:, :, :-2].float(), mixed[:, :, -2].float(), mixed[:, :, -1]
+    """A group holds its queries, each before its gate if there are gates, and then its key and value."""
+    query, key, value = mixed[:, :, : -2 : 1 + gated].float(), mixed[:, :, -2].float(), mixed[:, :, -1]
     if norms:
         query, key = rms_norm(query, norms[0], eps), rms_norm(key, norms[1], eps)
-    query, key = rotate(query, cos, sin).to(mixed.dtype), rotate(key, cos, sin).to(mixed.dtype)
-    return query.flatten(1, 2), key, value.contiguous()
-
-
-def attention_over(tree: Tree, split: ContextSplit, window: int | None, device: torch.device) -> Attend:
-    return (_flex if device.type == "cuda" else _sdpa)(tree, split, window, device)
-
-
-def _sdpa(tree: Tree, split: ContextSplit, window: int | None, device: torch.device) -> Attend:
-    """A few queries at a time, against only the keys that any of them sees."""
-    nodes = np.arange(len(tree.ends))
-    local, pieces = split.mine(nodes), []
-    for start in range(0, len(local), SDPA_QUERIES):
-        queries = local[start : start + SDPA_QUERIES, None]
-        keys = nodes[(nodes <= queries[-1]) & (tree.ends > queries[0])]
-        visible = (keys <= queries) & (queries < tree.ends[keys])
-        if window:
-            visible &= tree.positions[queries] - tree.positions[keys] < window
-        pieces.append((torch.from_numpy(keys), torch.from_numpy(visible)))
-
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        outputs = []
-        for part, (keys, visible) in zip(query.split(SDPA_QUERIES), pieces, strict=True):
-            q, k, v = map(_heads_first, (part, key.index_select(0, keys), value.index_select(0, keys)))
-            outputs.append(_tokens_first(scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)))
-        return torch.cat(outputs)
-
-    return attend
-
-
-def _flex(tree: Tree, split: ContextSplit, window: int | None, device: torch.device) -> Attend:
-    tables = [upload(table, device) for table in block_tables(tree, split, window)]
-    ends, positions = (upload(x.astype(np.int32), device) for x in (tree.ends, tree.positions))
-    for table in tables:
-        torch._dynamo.maybe_mark_dynamic(table, list(range(2, table.ndim)))
-    for column in (ends, positions):
-        torch._dynamo.maybe_mark_dynamic(column, 0)
-    card: Any = torch.cuda.get_device_properties(device)
-    options = flex_options(card.shared_memory_per_block_optin)
-    fixed: Any = {"split": split, "window": window, "options": options}
-    return functools.partial(_flex_kernel, tables=tables, ends=ends, positions=positions, **fixed)
-
-
-def flex_options(shared_memory: int) -> dict[str, Any]:
-    return FLEX_OPTIONS | (SMALL_TILES if shared_memory < A100_SHARED_MEMORY else {})
+    query, key = rotate(query, cos, sin, interleaved), rotate(key, cos, sin, interleaved)
+    return query.to(mixed.dtype).flatten(1, 2), key.to(mixed.dtype), value.contiguous()
 
 
 @fused
-def _flex_kernel(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    tables: list[Tensor],
-    ends: Tensor,
-    positions: Tensor,
-    split: ContextSplit,
-    window: int | None,
-    options: Any,
-) -> Tensor:
-    def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        if split.ranks > 1:
-            q = (q // FLEX_BLOCK * split.ranks + split.rank) * FLEX_BLOCK + q % FLEX_BLOCK
-        seen = (k <= q) & (q < ends[k])
-        return seen & (positions[q] - positions[k] < window) if window else seen
-
-    mask = BlockMask((len(query), len(key)), *tables, (FLEX_BLOCK, FLEX_BLOCK), visible)  # type: ignore[call-arg,arg-type]
-    q, k, v = _heads_first(query), _heads_first(key), _heads_first(value)
-    output: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
-    return _tokens_first(output)
-
-
-def _heads_first(x: Tensor) -> Tensor:
-    return x.transpose(0, 1)[None]
-
-
-def _tokens_first(x: Tensor) -> Tensor:
-    return x.squeeze(0).transpose(0, 1)
-
-
-def block_tables(tree: Tree, split: ContextSplit, window: int | None) -> list[np.ndarray]:
-    """BlockMask's tables: counts and indices of partly and fully visible blocks, by query and by key."""
-    ends, positions = tree.ends.reshape(-1, FLEX_BLOCK), tree.positions.reshape(-1, FLEX_BLOCK)
-    keys = np.arange(len(ends))
-    queries = keys[split.rank :: split.ranks, None]
-    some = (keys <= queries) & (ends.max(1) > queries * FLEX_BLOCK)
-    full = (keys < queries) & (ends.min(1) >= (queries + 1) * FLEX_BLOCK)
-    if window:
-        full &= positions.max(1)[queries] - positions.min(1) < window
-    tables = []
-    for blocks in (some & ~full, full, (some & ~full).T, full.T):
-        tables += [blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")]
-    return [np.ascontiguousarray(table, np.int32)[None, None] for table in tables]
+def _gate(context: Tensor, mixed: Tensor) -> Tensor:
+    return (context * mixed[:, :, 1:-2:2].flatten(1, 2).float().sigmoid()).to(context.dtype)

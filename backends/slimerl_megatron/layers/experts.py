@@ -1,15 +1,23 @@
-"""A rank's experts as two grouped matrix products, and routing replay."""
+"""A rank's experts as two grouped matrix products, the shared expert, a router, and routing replay."""
 
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel.layers import set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from torch import Tensor
 from torch.nn.functional import silu
 
-from slimerl_megatron.device import fused, grouped_product, parameter
+from slimerl.config.architecture import SigmoidRouting
+from slimerl_megatron.device import fused, grouped_product
+from slimerl_megatron.layers.linear import (
+    ColumnLinear,
+    RowLinear,
+    build_linear,
+    split_parameter,
+    whole_parameter,
+)
 
 
 class GroupedExperts(torch.nn.Module):
@@ -24,18 +32,88 @@ class GroupedExperts(torch.nn.Module):
         return grouped_product(active, self.linear_fc2.weight, counts), None
 
 
+class ClampedExperts(GroupedExperts):
+    """gpt-oss's, which have biases."""
+
+    def __init__(self, count: int, config: TransformerConfig, limit: float, **unused: Any) -> None:
+        super().__init__(count, config)
+        self.limit = limit
+
+    def forward(self, tokens: Tensor, counts: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+        experts = torch.repeat_interleave(
+            counts.to(tokens.device, non_blocking=True), output_size=len(tokens)
+        )
+        # In fp32, since the backward pass adds up a row for each token.
+        first, second = (x.bias.float().index_select(0, experts) for x in (self.linear_fc1, self.linear_fc2))
+        mixed = grouped_product(tokens, self.linear_fc1.weight, counts)
+        output = grouped_product(
+            _clamped_swiglu(mixed, first, probs, limit=self.limit), self.linear_fc2.weight, counts
+        )
+        return (output + second * probs[:, None]).to(tokens.dtype), None
+
+
 @fused
 def _weighted_swiglu(x: Tensor, probs: Tensor) -> Tensor:
     gate, up = x.float().chunk(2, dim=-1)
     return (silu(gate) * up * probs[:, None]).to(x.dtype)
 
 
+@fused
+def _clamped_swiglu(x: Tensor, bias: Tensor, probs: Tensor, *, limit: float) -> Tensor:
+    gate, up = (x + bias)[:, ::2].clamp(max=limit), (x + bias)[:, 1::2].clamp(-limit, limit)
+    return ((up + 1) * gate * (1.702 * gate).sigmoid() * probs[:, None]).to(x.dtype)
+
+
 def _stacked(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> Any:
     holder: Any = torch.nn.Module()
-    holder.weight = parameter(shape, config.params_dtype)
-    set_tensor_model_parallel_attributes(holder.weight, True, split_axis, 1)
-    holder.weight.allreduce = False  # Megatron's mark for "reduce over the expert groups"
+    holder.weight = split_parameter(shape, config, split_axis)
+    if config.add_bias_linear:
+        holder.bias = split_parameter(shape[:2], config, 1)
+    for each in holder.parameters():
+        each.allreduce = False  # Megatron's mark for "reduce over the expert groups"
     return holder
+
+
+class SharedExpert(torch.nn.Module):
+    def __init__(self, config: TransformerConfig, gate: bool, **unused: Any) -> None:
+        super().__init__()
+        hidden, width = config.hidden_size, config.moe_shared_expert_intermediate_size
+        self.linear_fc1 = build_linear(ColumnLinear, hidden, 2 * width, config)
+        self.linear_fc2 = build_linear(RowLinear, width, hidden, config)
+        self.gate_weight = whole_parameter((1, hidden), config) if gate else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        output, _ = self.linear_fc2(self.linear_fc1(x)[0], swiglu=True)
+        return output if self.gate_weight is None else output * (x @ self.gate_weight.T).sigmoid()
+
+
+class SigmoidRouter(TopKRouter):
+    """Megatron's own would move the bias, and scores a group by another number of experts than two."""
+
+    def __init__(self, settings: SigmoidRouting, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.settings = settings
+        del self.expert_bias
+        bias = torch.zeros(self.num_experts, dtype=torch.float32, device=torch.cuda.current_device())
+        self.register_buffer("expert_bias", bias)
+
+    def routing(self, logits: Tensor, **unused: Any) -> tuple[Tensor, Tensor]:
+        scores = logits.view(-1, self.num_experts).sigmoid()
+        biased, replay = scores.detach() + self.expert_bias, self.router_replay
+        _, chosen = (
+            replay.get_replay_topk(biased, self.topk, None, None, self._best)
+            if replay
+            else self._best(biased, self.topk)
+        )
+        taken = torch.zeros_like(scores, dtype=torch.bool).scatter(1, chosen.long(), True)
+        weights = scores * taken
+        return weights * (self.settings.scale / (weights.sum(-1, keepdim=True) + 1e-20)), taken
+
+    def _best(self, biased: Tensor, count: int, **unused: Any) -> tuple[Tensor, Tensor]:
+        groups = biased.unflatten(1, (self.settings.groups, -1))
+        best = groups.topk(2).values.sum(-1).topk(self.settings.chosen_groups).indices
+        left_out = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(1, best, False)
+        return groups.masked_fill(left_out[..., None], -torch.inf).flatten(1).topk(count)
 
 
 def replay_routes(layer: Any) -> None:

@@ -8,7 +8,11 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import mappings
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel.layers import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    set_tensor_model_parallel_attributes,
+)
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor
@@ -52,33 +56,51 @@ def _swiglu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([half.to(x.dtype) for half in halves], dim=-1), (active * up).to(x.dtype)
 
 
-def norm_weight(size: int, config: TransformerConfig) -> torch.nn.Parameter:
-    weight = parameter((size,), config.params_dtype)
+def whole_parameter(shape: tuple[int, ...], config: TransformerConfig) -> Any:
+    """One that every TP rank holds, and applies to its own tokens under sequence parallelism."""
+    weight = parameter(shape, config.params_dtype)
     weight.sequence_parallel = config.sequence_parallel
     return weight
+
+
+def split_parameter(shape: tuple[int, ...], config: TransformerConfig, axis: int = 0) -> Any:
+    """`shape` is of this TP rank's part."""
+    weight = parameter(shape, config.params_dtype)
+    set_tensor_model_parallel_attributes(weight, True, axis, 1)
+    return weight
+
+
+def norm_scale(weight: Tensor, config: TransformerConfig) -> Tensor:
+    return weight.float() + 1 if config.layernorm_zero_centered_gamma else weight
 
 
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__()
-        self.weight, self.eps = norm_weight(hidden_size, config), eps
+        self.weight, self.eps, self.config = whole_parameter((hidden_size,), config), eps, config
 
     def forward(self, x: Tensor) -> Tensor:
-        return _norm(x, weight=self.weight, eps=self.eps)
+        return _norm(x, weight=norm_scale(self.weight, self.config), eps=self.eps)
+
+
+def post_norm(config: TransformerConfig, wanted: bool) -> torch.nn.Module:
+    return RMSNorm(config, config.hidden_size, config.layernorm_epsilon) if wanted else torch.nn.Identity()
 
 
 class NormColumnLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, **kwargs: Any) -> None:
         super().__init__(input_size, output_size, **kwargs)
-        self.layer_norm_weight = norm_weight(input_size, self.config)
+        self.layer_norm_weight = whole_parameter((input_size,), self.config)
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         return _NormLinear.apply(x.flatten(0, 1), self.weight, self)[:, None], None
 
     def all_tokens(self, x: Tensor) -> Tensor:
-        if self.sequence_parallel:
-            return mappings.gather_from_sequence_parallel_region(x, group=self.tp_group)
-        return x
+        return for_split_heads(x, self.config) if self.sequence_parallel else x
+
+    def norm_settings(self) -> dict[str, Any]:
+        scale = norm_scale(self.layer_norm_weight, self.config)
+        return {"weight": scale, "eps": self.config.layernorm_epsilon}
 
 
 class _NormLinear(torch.autograd.Function):
@@ -86,45 +108,102 @@ class _NormLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, layer: NormColumnLinear) -> Tensor:
         ctx.save_for_backward(x)
         ctx.layer = layer
-        normed = _norm(x, weight=layer.layer_norm_weight, eps=layer.config.layernorm_epsilon)
-        return linear(layer.all_tokens(normed), weight, layer.bias)
+        return _product(layer, layer.all_tokens(_norm(x, **layer.norm_settings())), layer.bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         (x,), layer = ctx.saved_tensors, ctx.layer
-        grad_normed, eps = _sum_over_ranks(grad @ layer.weight, layer), layer.config.layernorm_epsilon
-        grad_x, grad_scale, normed = _norm_backward(grad_normed, x, weight=layer.layer_norm_weight, eps=eps)
-        layer.layer_norm_weight.main_grad += grad_scale
-        add_product(layer.weight.main_grad, grad.T, layer.all_tokens(normed))
-        if layer.bias is not None:
-            layer.bias.main_grad += grad.sum(0, dtype=torch.float32)
+        grad_normed = _sum_over_ranks(_input_gradient(layer, grad), layer)
+        grad_x, grad_scale, normed = _norm_backward(grad_normed, x, **layer.norm_settings())
+        _accumulate(layer, grad, layer.all_tokens(normed))
+        if layer.weight.requires_grad:
+            layer.layer_norm_weight.main_grad += grad_scale
+            if layer.bias is not None:
+                layer.bias.main_grad += grad.sum(0, dtype=torch.float32)
         return grad_x, None, None
+
+
+class ColumnLinear(ColumnParallelLinear):
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        x = for_split_heads(x.flatten(0, 1), self.config)
+        return _Linear.apply(x, self.weight, self, False)[:, None], None
 
 
 class RowLinear(RowParallelLinear):
     def forward(self, x: Tensor, swiglu: bool = False) -> tuple[Tensor, None]:
-        return _sum_over_ranks(_Linear.apply(x.flatten(0, 1), self.weight, swiglu)[:, None], self), None
+        output = _sum_over_ranks(_Linear.apply(x.flatten(0, 1), self.weight, self, swiglu)[:, None], self)
+        return output if self.bias is None else output + self.bias, None
+
+
+class WholeLinear(torch.nn.Module):
+    """One that TP does not split."""
+
+    def __init__(self, input_size: int, output_size: int, config: TransformerConfig) -> None:
+        super().__init__()
+        self.weight = whole_parameter((output_size, input_size), config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Linear.apply(x.flatten(0, 1), self.weight, self, False)[:, None]
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, swiglu: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Any, swiglu: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.swiglu = weight, swiglu
-        return linear(_swiglu(x) if swiglu else x, weight)
+        ctx.layer, ctx.swiglu = layer, swiglu
+        return _product(layer, _swiglu(x) if swiglu else x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        (x,), grad_x = ctx.saved_tensors, grad @ ctx.weight
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        (x,), grad_x = ctx.saved_tensors, _input_gradient(ctx.layer, grad)
         if ctx.swiglu:
             grad_x, x = _swiglu_backward(grad_x, x)
-        add_product(ctx.weight.main_grad, grad.T, x)
-        return grad_x, None, None
+        _accumulate(ctx.layer, grad, x)
+        return grad_x, None, None, None
 
 
 class SwigluMLP(MLP):
     def forward(self, hidden_states: Tensor, **unused: Any) -> tuple[Tensor, None]:
         return self.linear_fc2(self.linear_fc1(hidden_states)[0], swiglu=True)
+
+
+class PostNormMLP(SwigluMLP):
+    def __init__(self, config: TransformerConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self.post_norm = post_norm(config, True)
+
+    def forward(self, hidden_states: Tensor, **unused: Any) -> tuple[Tensor, None]:
+        return self.post_norm(super().forward(hidden_states)[0]), None
+
+
+def build_linear(kind: Any, inputs: int, outputs: int, config: TransformerConfig) -> Any:
+    """One of the parallel layers here, with no bias."""
+    split = {"input_is_parallel": True} if kind is RowLinear else {"gather_output": False}
+    return kind(inputs, outputs, config=config, init_method=None, bias=False, skip_bias_add=False, **split)
+
+
+def for_split_heads(x: Tensor, config: TransformerConfig) -> Tensor:
+    """All tokens on each TP rank, which will use them for its own heads or units."""
+    if config.sequence_parallel:
+        return mappings.gather_from_sequence_parallel_region(x)
+    return mappings.copy_to_tensor_model_parallel_region(x)
+
+
+def _product(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    output, adapter = linear(x, layer.weight, bias), getattr(layer, "adapter", None)
+    return adapter.add_output(output, x) if adapter and adapter.enabled else output
+
+
+def _input_gradient(layer: Any, grad: Tensor) -> Tensor:
+    grad_x, adapter = grad @ layer.weight, getattr(layer, "adapter", None)
+    return adapter.add_input_gradient(grad_x, grad) if adapter else grad_x
+
+
+def _accumulate(layer: Any, grad: Tensor, x: Tensor) -> None:
+    if layer.weight.requires_grad:
+        add_product(layer.weight.main_grad, grad.T, x)
+    elif adapter := getattr(layer, "adapter", None):
+        adapter.accumulate(grad, x)
 
 
 def _sum_over_ranks(x: Tensor, layer: Any) -> Tensor:

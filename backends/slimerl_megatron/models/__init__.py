@@ -2,7 +2,20 @@
 
 from slimerl.config.architecture import Architecture
 from slimerl.types.errors import UsageError
-from slimerl_megatron.models import llama, mistral, qwen2, qwen3, qwen3_moe
+from slimerl_megatron.models import (
+    deepseek_v3,
+    glm4,
+    glm4_moe,
+    glm4_moe_lite,
+    gpt_oss,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+)
 from slimerl_megatron.models.family import ConfigJson, require
 
 FAMILIES = {
@@ -11,11 +24,22 @@ FAMILIES = {
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_5": qwen3_5.FAMILY,
+    "qwen3_5_moe": qwen3_5_moe.FAMILY,
+    "glm4": glm4.FAMILY,
+    "glm4_moe": glm4_moe.FAMILY,
+    "glm4_moe_lite": glm4_moe_lite.FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
+    "kimi_k2": deepseek_v3.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
 }
 SIZES = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
     *("num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"),
+    *("n_routed_experts", "n_group", "topk_group", "shared_expert_intermediate_size"),
+    *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("full_attention_interval", *(f"linear_{name}" for name in qwen3_5.LINEAR)),
 )
 
 
@@ -29,6 +53,7 @@ def describe(config: ConfigJson) -> Architecture:
             f"is not supported, only {', '.join(FAMILIES)}"
         )
     require(config, architectures=[family.model_class])
+    config = _language_model(config)
     config = {name: value for name, value in config.items() if value is not None or name not in SIZES}
     for name in SIZES:
         if name in config and not (type(config[name]) is int and config[name] > 0):
@@ -40,3 +65,13 @@ def describe(config: ConfigJson) -> Architecture:
     if model.heads % model.kv_heads:
         raise UsageError("config.json: num_key_value_heads does not divide num_attention_heads")
     return model
+
+
+def _language_model(config: ConfigJson) -> ConfigJson:
+    """A model that can also see keeps the language model's fields apart."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return config
+    tied = config.get("tie_word_embeddings", False)
+    if text.get("tie_word_embeddings", tied) != tied:
+        raise UsageError("config.json: tie_word_embeddings differs between the top level and text_config")
+    return config | text | {"model_type": config["model_type"]}

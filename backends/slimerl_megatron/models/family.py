@@ -1,9 +1,9 @@
 """What a family's file declares, and the parts that families share. Imports no torch."""
 
 import enum
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from slimerl.config.architecture import Architecture
 from slimerl.types.errors import UsageError
@@ -23,12 +23,18 @@ class Sharding(enum.Enum):
 
 @dataclass(frozen=True)
 class Weight:
-    """A row of a family's table. Names may contain {layer}, and Hugging Face's also {expert}."""
+    """A row of a family's table. Names may contain {layer}, and Hugging Face's also {expert}.
+
+    The parameter has a part for each Hugging Face name. Parts of one name are stacked in that tensor, and
+    so are the experts if the name has no {expert}. A part with an empty name is left out.
+    """
 
     megatron: str
     sharding: Sharding
     hugging_face: tuple[str, ...]  # an engine receives these together, in one bucket
     unit: str = ""  # rows of a layer that name the same unit travel together too
+    sizes: Callable[[Architecture], Sequence[int]] | None = None  # the parts' rows, unless they are equal
+    stored: Literal["plain", "transposed", "as a convolution"] = "plain"
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,17 @@ class Family:
     weights: tuple[Weight, ...]
 
 
-def in_layer(megatron: str, sharding: Sharding, *hugging_face: str) -> Weight:
+def in_layer(megatron: str, sharding: Sharding, *hugging_face: str, **more: Any) -> Weight:
     names = tuple("model.layers.{layer}." + name for name in hugging_face)
-    return Weight("decoder.layers.{layer}." + megatron, sharding, names)
+    return Weight("decoder.layers.{layer}." + megatron, sharding, names, **more)
+
+
+def renamed(weights: Iterable[Weight], old: str, new: str) -> tuple[Weight, ...]:
+    """With a part of Hugging Face's names replaced."""
+    return tuple(
+        replace(each, hugging_face=tuple(name.replace(old, new) for name in each.hugging_face))
+        for each in weights
+    )
 
 
 def require(config: ConfigJson, **supported: Any) -> None:
@@ -48,6 +62,18 @@ def require(config: ConfigJson, **supported: Any) -> None:
     for name, value in supported.items():
         if config.get(name) is not None and config[name] != value:
             raise UsageError(f"config.json: {name}={config[name]!r} is not supported, only {value!r}")
+
+
+def read_quantisation(config: ConfigJson) -> str | None:
+    if not (settings := config.get("quantization_config")):
+        return None
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings
+    if method == "mxfp4" or (method == "fp8" and settings.get("weight_block_size")):
+        return str(method)
+    raise UsageError(
+        f"config.json: a quantization_config of {method!r} is not supported, only fp8 with a "
+        "weight_block_size, and mxfp4. For INT4 and the others, start from the bf16 model"
+    )
 
 
 ROPE_PARAMETERS = {  # required, optional
@@ -61,8 +87,12 @@ ROPE_PARAMETERS = {  # required, optional
 }
 
 
-def read_rope(config: ConfigJson) -> tuple[float, dict[str, Any]]:
-    """The base and the scaling, from the top level or from rope_parameters."""
+def read_rope(config: ConfigJson, share: float | None, known: Sequence[str]) -> dict[str, Any]:
+    """RoPE's fields of an Architecture, from the top level or from rope_parameters.
+
+    `share` is the family's usual part of a head that is rotated, or None if it rotates all of it.
+    `known` are further parameters that the family reads.
+    """
     field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = {key: value for key, value in (config.get(field) or {}).items() if value is not None}
     nested = (config.get("rope_parameters") or {}).get("rope_theta")
@@ -71,13 +101,17 @@ def read_rope(config: ConfigJson) -> tuple[float, dict[str, Any]]:
         raise UsageError("config.json: rope_scaling hides the rope_theta in rope_parameters; merge the two")
     theta = float(rope.pop("rope_theta", config.get("rope_theta", 10000.0)))
     kind = rope.pop("rope_type", rope.pop("type", "default"))
-    require(rope, partial_rotary_factor=1.0)
-    rope.pop("partial_rotary_factor", None)
-    if kind not in (known := list(ROPE_PARAMETERS)):
-        raise UsageError(f"config.json: {field} of type {kind!r} is not supported, only {known}")
+    for place in (config, rope) if share is None else ():
+        require(place, partial_rotary_factor=1.0)
+    share = rope.pop("partial_rotary_factor", config.get("partial_rotary_factor") or share or 1.0)
+    if not (isinstance(share, int | float) and 0 < share <= 1):
+        raise UsageError(f"config.json: partial_rotary_factor={share!r} is not above 0 and at most 1")
+    if kind not in (kinds := list(ROPE_PARAMETERS)):
+        raise UsageError(f"config.json: {field} of type {kind!r} is not supported, only {kinds}")
     required, optional = ROPE_PARAMETERS[kind]
     if missing := set(required) - set(rope):
         raise UsageError(f"config.json: {field} of type {kind!r} lacks {sorted(missing)}")
-    if unknown := set(rope) - {*required, *optional}:
+    if unknown := set(rope) - {*required, *optional, *known}:
         raise UsageError(f"config.json: {sorted(unknown)} in {field} is not supported")
-    return theta, {} if kind == "default" else {"rope_type": kind, **rope}
+    scaling = {} if kind == "default" else {"rope_type": kind, **rope}
+    return {"rope_theta": theta, "rope_scaling": scaling, "rotary_share": share}

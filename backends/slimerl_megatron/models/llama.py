@@ -1,18 +1,29 @@
 """Llama 2 and 3, and SmolLM2. The other families are told as differences from it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from slimerl.config.architecture import Architecture, LayerSpec
-from slimerl_megatron.models.family import ConfigJson, Family, Sharding, Weight, in_layer, read_rope, require
+from slimerl_megatron.models.family import (
+    ConfigJson,
+    Family,
+    Sharding,
+    Weight,
+    in_layer,
+    read_quantisation,
+    read_rope,
+    require,
+)
 
 
-def describe(config: ConfigJson, **layer: Any) -> Architecture:
+def describe(
+    config: ConfigJson, rotary_share: float | None = None, rope_fields: Sequence[str] = (), **layer: Any
+) -> Architecture:
     """`layer` holds the fields in which every layer's spec differs from Llama's."""
-    require(config, hidden_act="silu", attention_bias=False, mlp_bias=False, partial_rotary_factor=1.0)
-    require(config, quantization_config=None, rope_interleaved=False, use_sliding_window=False)
+    require(config, hidden_act="silu", attention_bias=False, mlp_bias=False)
+    require(config, rope_interleaved=False, use_sliding_window=False)
     require(config, dual_chunk_attention_config=None, is_causal=True)
     require(config, layer_types=["full_attention"] * config["num_hidden_layers"])
-    theta, scaling = read_rope(config)
     heads = config["num_attention_heads"]
     return Architecture(
         family=config["model_type"],
@@ -26,8 +37,8 @@ def describe(config: ConfigJson, **layer: Any) -> Architecture:
         norm_eps=config.get("rms_norm_eps", 1e-6),
         max_positions=config["max_position_embeddings"],
         tied=config.get("tie_word_embeddings", False),
-        rope_theta=theta,
-        rope_scaling=scaling,
+        quantised=read_quantisation(config),
+        **read_rope(config, rotary_share, rope_fields),
     )
 
 

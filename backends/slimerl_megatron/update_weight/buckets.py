@@ -1,9 +1,9 @@
-"""Gathers the policy into flat buckets of whole Hugging Face tensors, on every rank."""
+"""Gathers the policy, or its adapter, into flat buckets of whole Hugging Face tensors, on every rank."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,34 +16,44 @@ from slimerl_megatron.shards import Shard
 from slimerl_megatron.update_weight.ipc import Shareable
 
 
+class _Kind(NamedTuple):
+    """What all tensors of a bucket have in common."""
+
+    of_experts: bool
+    dtype: torch.dtype
+
+
 class Buckets:
-    def __init__(self, shards: list[Shard], size: int, host_group: dist.ProcessGroup) -> None:
-        self.dtype, self.device = shards[0].data.dtype, shards[0].data.device
+    def __init__(
+        self, shards: list[Shard], size: float, host_group: dist.ProcessGroup, device: torch.device
+    ) -> None:
+        self.device = device
+        self.adapted: dict[str, Shard] = {}  # by the first of its names
         self.pieces, mine = defaultdict(list), set()
         for shard in shards:
-            unit = (
-                shard.expert is not None,
-                shard.weight.unit or shard.weight.megatron,
-                shard.layer,
-                shard.expert,
-            )
+            kind = _Kind(shard.expert is not None, shard.data.dtype)
+            expert = shard.expert if shard.has_own_tensors else None
+            unit = (shard.weight.unit or shard.weight.megatron, shard.layer, expert)
             for piece in () if shard.copy else shard.hugging_face():
-                self.pieces[piece.name].append(piece)
-                mine.add((piece.name, piece.shape, unit))
+                if not shard.adapter:
+                    self.pieces[piece.name].append(piece)
+                mine.add((kind, piece.name, piece.shape, unit))
+            if shard.adapter and not shard.copy:
+                self.adapted[next(shard.hugging_face()).name] = shard
         everyone: list[set[Any]] = [set()] * dist.get_world_size()
         dist.all_gather_object(everyone, mine, host_group)
         units = defaultdict(list)
-        for name, shape, unit in sorted(set().union(*everyone), key=lambda each: (each[2][0], each[0])):
-            units[unit].append((name, shape))
+        for kind, name, shape, unit in sorted(set().union(*everyone), key=lambda x: (str(x[0]), x[1])):
+            units[kind, unit].append((name, shape, str(kind.dtype).removeprefix("torch.")))
 
         self.contents: list[list[TensorInfo]] = []
-        self.of_experts: list[bool] = []
+        self.kinds: list[_Kind] = []
         self.sizes: list[int] = []  # in bytes
-        for (expert, *_), tensors in units.items():  # a unit is never divided
-            needed = sum(math.prod(shape) for _, shape in tensors) * self.dtype.itemsize
-            if not self.contents or expert != self.of_experts[-1] or self.sizes[-1] + needed > size:
+        for (kind, _), tensors in units.items():  # a unit is never divided
+            needed = sum(math.prod(shape) for _, shape, _ in tensors) * kind.dtype.itemsize
+            if not self.contents or kind != self.kinds[-1] or self.sizes[-1] + needed > size:
                 self.contents.append([])
-                self.of_experts.append(expert)
+                self.kinds.append(kind)
                 self.sizes.append(0)
             self.contents[-1] += tensors
             self.sizes[-1] += needed
@@ -59,21 +69,22 @@ class Buckets:
         return self.buffer(bucket).bytes[: self.sizes[bucket]]
 
     def tensors(self, bucket: int) -> dict[str, Tensor]:
-        contents = self.contents[bucket]
-        parts = self.flat(bucket).view(self.dtype).split([math.prod(shape) for _, shape in contents])
-        return {name: part.view(shape) for (name, shape), part in zip(contents, parts, strict=True)}
+        names, shapes, _ = zip(*self.contents[bucket], strict=True)
+        parts = self.flat(bucket).view(self.kinds[bucket].dtype).split(list(map(math.prod, shapes)))
+        return {name: part.view(shape) for name, shape, part in zip(names, shapes, parts, strict=True)}
 
     @torch.no_grad()
     def gather(self, bucket: int) -> None:
         """Each byte has one owner in a copy of the model, so one integer sum serves every layout, exactly."""
         group = parallel_state.get_model_parallel_group()
-        if self.of_experts[bucket]:
+        if self.kinds[bucket].of_experts:
             group = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
         if group.size() > 1:
             self.flat(bucket).zero_()
-        for name, tensor in self.tensors(bucket).items():
-            for piece in self.pieces.get(name, ()):
-                tensor[piece.region].view(piece.data.shape).copy_(piece.data)
+        for name in (tensors := self.tensors(bucket)):
+            merged = self.adapted[name].merged().hugging_face() if name in self.adapted else ()
+            for piece in (*self.pieces.get(name, ()), *merged):
+                tensors[piece.name][piece.region].view(piece.data.shape).copy_(piece.data)
         if group.size() > 1:
             dist.all_reduce(self.flat(bucket), group=group)
         synchronize(self.device)
@@ -83,8 +94,9 @@ class Buckets:
             self.gather(bucket)
             yield self.tensors(bucket)
 
-    def release(self) -> None:
-        """GPU memory goes back; on a CPU the buffers are reused."""
-        if self.device.type == "cuda":
+    def release(self, reusable: bool = True) -> None:
+        """GPU memory goes back. On a CPU, the buffers are kept unless a reader may still hold them."""
+        if self.device.type == "cuda" or not reusable:
             self.buffers.clear()
+        if self.device.type == "cuda":
             torch.cuda.ipc_collect()

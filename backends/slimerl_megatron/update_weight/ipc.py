@@ -27,14 +27,17 @@ class Shareable:
         self._open = functools.partial(torch.from_file, path, shared=True, size=size, dtype=torch.uint8)
         self.bytes = self._open()
 
-    def handle(self, tensors: dict[str, Tensor], device_index: int) -> str:
-        """What SGLang's update_weights_from_tensor takes for one rank. `tensors` lie here, end to end."""
+    def handle(self, tensors: dict[str, Tensor], device_index: int | None) -> str:
+        """What SGLang takes for one rank; with no device, it holds a copy. `tensors` lie here, end to end."""
         metadata, start = [], 0
         for name, tensor in tensors.items():
             place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
             metadata += [SimpleNamespace(name=name, shape=tuple(tensor.shape), dtype=tensor.dtype, **place)]
             start += tensor.nbytes
-        if self.bytes.is_cuda:
+        flat: Any
+        if device_index is None:
+            flat = self.bytes.to("cpu", copy=True)
+        elif self.bytes.is_cuda:
             rebuild, arguments = self._exported
             flat = _Call(rebuild, tuple((arguments | {"storage_device": device_index}).values()))
         else:

@@ -26,6 +26,7 @@ from slimerl.config.options.training import (
     AlgorithmOptions,
     BatchOptions,
     CheckpointOptions,
+    LoraOptions,
     ModelOptions,
     OptimizerOptions,
     ParallelOptions,
@@ -36,6 +37,7 @@ class Config(Options):
     """What the user asked for. Nothing rewrites it: what follows from it is in the Plan."""
 
     model: ModelOptions
+    lora: LoraOptions
     data: DataOptions
     batch: BatchOptions
     sampling: SamplingOptions

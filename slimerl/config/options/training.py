@@ -22,6 +22,17 @@ class ModelOptions(Options):
     """Seed of the trainer and the engines."""
 
 
+class LoraOptions(Options):
+    """LoRA"""
+
+    lora_rank: Positive | None = None
+    """Freeze the model, and train adapters of this rank."""
+    lora_alpha: PositiveFloat | None = None
+    """An adapter is scaled by this over the rank. Default: the rank."""
+    lora_target_modules: tuple[str, ...] = ()
+    """Projections to adapt, such as q_proj v_proj. Default: all, or in a model with experts attention's."""
+
+
 class ParallelOptions(Options):
     """Parallel layout"""
 

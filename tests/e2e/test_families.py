@@ -1,0 +1,44 @@
+"""Each family runs the whole loop, and its engine agrees with the trainer after every update."""
+
+import shutil
+
+import pytest
+
+from tests import tiny
+from tests.e2e.harness import assert_in_step, grpo, trained
+
+pytestmark = [pytest.mark.e2e, pytest.mark.slow]
+
+ONE_UNIT_A_BUCKET = "--update-weight-buffer-size 1"  # SGLang says nothing when it drops a tensor
+LORA = "--lora-rank 4 --lora-alpha 16"
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("qwen3_5", ""),
+        ("qwen3_5_moe", "--colocate"),
+        ("glm4", ""),
+        ("glm4_moe", "--use-rollout-routing-replay"),
+        ("glm4_moe_lite", f"{LORA} --lora-target-modules all-linear"),
+        ("gpt_oss", "--colocate"),
+    ],
+)
+def test_an_engine_that_starts_from_dummy_weights(tiny_model, tmp_path, family, flags):
+    job = f"{grpo(tiny_model(family), tmp_path, 2)} {ONE_UNIT_A_BUCKET} {flags}"
+    assert_in_step(trained(tmp_path, job), 2)
+
+
+def test_deepseek_from_an_fp8_checkpoint(tiny_model, tmp_path):
+    tiny.quantise(model := shutil.copytree(tiny_model("deepseek_v3"), tmp_path / "model"))
+    assert_in_step(trained(tmp_path / "run", f"{grpo(model, tmp_path, 2)} {ONE_UNIT_A_BUCKET}"), 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [("qwen3_5", "--colocate"), ("glm4", "--lora-target-modules v_proj gate_up_proj"), ("gpt_oss", "")],
+)
+def test_an_engine_that_takes_the_adapter(tiny_model, tmp_path, family, flags):
+    run = trained(tmp_path, f"{grpo(tiny_model(family), tmp_path)} {LORA} {flags}")
+    assert "gets the adapter" in run.output
+    assert_in_step(run, 3)

@@ -1,0 +1,74 @@
+"""Checkpoints as their makers store them: quantised, with stacked experts, and with untrained parts."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from slimerl.types.errors import UsageError
+from tests import oracle, ranks, tiny
+from tests.ranks import EP, PP, TP
+
+pytestmark = pytest.mark.e2e
+
+
+def assert_same(folder, expected):
+    found = oracle.tensors(folder)
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert found[name].dtype == tensor.dtype and torch.equal(found[name], tensor), name
+
+
+@pytest.mark.parametrize(
+    ("family", "extra"), [("qwen3_5", "mtp.fc.weight"), ("glm4_moe", "model.layers.2.eh_proj.weight")]
+)
+def test_an_export_keeps_what_is_not_trained(tiny_model, tmp_path, family, extra):
+    model = shutil.copytree(tiny_model(family), tmp_path / "model")
+    tensors = oracle.tensors(model) | {extra: torch.randn(3, 5).bfloat16()}
+    save_file(tensors, model / "model.safetensors")
+    ranks.train(model, f"{TP} {PP}", [], tmp_path / "export")
+    assert_same(tmp_path / "export", tensors)
+    for name in tiny.PROCESSORS if family == "qwen3_5" else ():
+        assert (tmp_path / "export" / name).read_bytes() == (model / name).read_bytes()
+
+
+def test_stacked_experts_load_as_separate_ones_do(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("qwen3_5_moe"), tmp_path / "model")
+    stacked = {name: x.clone() for name, x in oracle.load(model).state_dict().items()}
+    assert stacked["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (4, 32, 32)
+    save_file(stacked, model / "model.safetensors")
+    ranks.train(model, f"{EP} --expert-tensor-parallel-size 2", [], tmp_path / "export")
+    assert oracle.weight_error(oracle.load(tiny_model("qwen3_5_moe")), tmp_path / "export") == 0
+
+
+def test_fp8_loads_with_partial_blocks_and_slices_that_start_inside_one(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("deepseek_v3"), tmp_path / "model")
+    meant = tiny.quantise(model)
+    ranks.train(model, f"{TP} {EP}", [], tmp_path / "export")
+    assert_same(tmp_path / "export", meant)
+    assert "quantization_config" not in json.loads((tmp_path / "export/config.json").read_text())
+    save_file(
+        {k: x for k, x in oracle.tensors(model).items() if "o_proj.weight_scale" not in k},
+        model / "model.safetensors",
+    )
+    with pytest.raises(UsageError, match=r"o_proj\.weight in .* is in FP8, but lacks its scales"):
+        ranks.train(model, "", [])
+
+
+def test_mxfp4_loads_as_transformers_reads_it(tiny_model, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model = shutil.copytree(tiny_model("gpt_oss", intermediate_size=64), tmp_path / "model")
+    meant, stored = oracle.tensors(model), oracle.tensors(model)
+    for name in (name for name in meant if name.endswith(("gate_up_proj", "down_proj"))):
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(118, 126, blocks.shape[:3], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(stored, model / "model.safetensors")
+    tiny.edit_config(model, quantization_config={"quant_method": "mxfp4"})
+    ranks.train(model, EP, [], tmp_path / "export")
+    assert_same(tmp_path / "export", meant)
