@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from slimerl.types.sample import Sample
+from tests import images
 from tests.tiny import VOCAB, model_class
 
 torch.set_num_threads(1)  # on tiny tensors more threads only wait for each other
@@ -49,7 +50,8 @@ def log_probs(model, sample, temperature=1.0):
     """Log-probs and entropies of the loss tokens."""
     tokens = torch.tensor(sample.tokens)
     temperature = (sample.sampling_params or {}).get("temperature", temperature)
-    logits = model(tokens[None]).logits[0, -sample.response_length - 1 : -1] / temperature
+    logits = images.logits(model, sample) if sample.images else model(tokens[None]).logits
+    logits = logits[0, -sample.response_length - 1 : -1] / temperature
     distribution = torch.distributions.Categorical(logits=logits)
     mask = torch.tensor(sample.loss_mask).bool()
     return distribution.log_prob(tokens[-sample.response_length :])[mask], distribution.entropy()[mask]
@@ -92,9 +94,11 @@ def step(model, optimizer, loss):
     return float(norm)
 
 
-def grpo(folder, rollouts, steps=1, temperature=1.0):
+def grpo(folder, rollouts, steps=1, temperature=1.0, frozen=None):
     """Returns the trained model and each step's gradient norm."""
     model = load(folder)
+    if frozen:
+        model.get_submodule(frozen).requires_grad_(False)
     optimizer, norms = adamw(model), []
     for samples in rollouts:
         with torch.no_grad():

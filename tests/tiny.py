@@ -64,10 +64,10 @@ FAMILIES = {
     "qwen3_5_moe": DELTA_NET | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
     "glm4": {"head_dim": 16, "pad_token_id": 0},
     "glm4_moe": SIGMOID_EXPERTS | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True},
-    "glm4_moe_lite": SIGMOID_EXPERTS | LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    "glm4_moe_lite": SIGMOID_EXPERTS | LATENT | {"q_lora_rank": 24, "n_group": 1, "topk_group": 1},
     "deepseek_v3": SIGMOID_EXPERTS
     | LATENT
-    | {"q_lora_rank": 24, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 1.0}},
+    | {"q_lora_rank": None, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 1.0}},
     "gpt_oss": {
         "head_dim": 16,
         "num_local_experts": 4,

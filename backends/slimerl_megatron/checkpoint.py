@@ -35,7 +35,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from slimerl.system.files import save_tensors, sync_files
 from slimerl.types.errors import SlimerlError, UsageError, damaged, writing
 from slimerl_megatron.optimizer import Learner
-from slimerl_megatron.shards import EMBEDDING, OUTPUT, VALUE_HEAD, Shard
+from slimerl_megatron.shards import EMBEDDING, OUTPUT, TOWER, VALUE_HEAD, Shard
 
 COMMON = "common.pt"
 STATE_KEYS = {"param": "param", "master_param": "param", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
@@ -103,8 +103,9 @@ def load_weights(shards: list[Shard], folder: Path) -> None:
     for key in stored:
         if key.startswith(tuple(surplus)) and "_extra_state" not in key:
             raise UsageError(f"the checkpoint {folder} has {key}, which by config.json the model lacks")
-    # A critic may start from a policy.
-    shards = [shard for shard in shards if shard.weight is not VALUE_HEAD or VALUE_HEAD.megatron in stored]
+    # A critic may start from a policy, and a run with images from one without.
+    optional = (VALUE_HEAD.megatron, TOWER)
+    shards = [x for x in shards if x.weight.megatron in stored or not x.weight.megatron.startswith(optional)]
     _read([part for shard in shards for part in _whole(shard, stored)], folder, stored)
 
 

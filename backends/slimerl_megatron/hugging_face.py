@@ -19,6 +19,7 @@ from slimerl.plan.plan import TrainerSetup
 from slimerl.system import export_folder
 from slimerl.system.files import sync_files
 from slimerl.types.errors import SlimerlError, UsageError
+from slimerl.types.trainer import TensorInfo
 from slimerl_megatron.lora import PREFIX
 from slimerl_megatron.shards import EMBEDDING, Shard
 from slimerl_megatron.stored_tensors import StoredTensor, by_expert, open_tensors
@@ -53,15 +54,16 @@ def load(shards: list[Shard], folder: Path) -> None:
 
 def export(
     buckets: Iterable[dict[str, Tensor]],
-    count: int,
+    contents: list[list[TensorInfo]],
     adapter: dict[str, Tensor],
     setup: TrainerSetup,
     folder: Path,
 ) -> None:
     """One file for each bucket, and further ones for the checkpoint's tensors that are not trained."""
-    with export_folder.replacing(folder) as staging, _untrained(setup) as untrained:
+    ours = {name for bucket in contents for name, *_ in bucket}
+    with export_folder.replacing(folder) as staging, _untrained(setup, ours) as untrained:
         places: dict[str, str] = {}
-        size, count, dtype = 0, count + len(untrained), getattr(torch, setup.plan.dtype)
+        size, count, dtype = 0, len(contents) + len(untrained), getattr(torch, setup.plan.dtype)
         copied = (
             {k: x.whole().to(dtype) if x.quantised else x.whole() for k, x in each.items()}
             for each in untrained
@@ -103,7 +105,7 @@ def _write_tensors(tensors: dict[str, Tensor], path: Path, export: Path) -> None
 
 
 @contextlib.contextmanager
-def _untrained(setup: TrainerSetup) -> Iterator[list[dict[str, StoredTensor]]]:
+def _untrained(setup: TrainerSetup, ours: set[str]) -> Iterator[list[dict[str, StoredTensor]]]:
     """File by file. The folder may have no weights at all, if they came from --ref-load."""
     prefixes, source = setup.plan.model.untrained, setup.hf_folder
     if not (prefixes and any(source.glob("*.safetensors"))):
@@ -113,7 +115,7 @@ def _untrained(setup: TrainerSetup) -> Iterator[list[dict[str, StoredTensor]]]:
         files: dict[int, dict[str, StoredTensor]] = {}
         elements = 0
         for name, stored in tensors.items():
-            if name.startswith(prefixes):
+            if name.startswith(prefixes) and name not in ours:
                 files.setdefault(elements // FILE_ELEMENTS, {})[name] = stored
                 elements += math.prod(stored.shape)
         yield list(files.values())

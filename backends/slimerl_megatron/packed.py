@@ -1,6 +1,7 @@
 """Packs one micro-batch into a prefix tree, and puts this rank's part of it on the device."""
 
 from dataclasses import fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from slimerl.batching.tree import build_tree
 from slimerl.config.architecture import Architecture
 from slimerl.plan.plan import TrainerPlan
 from slimerl.types.batch import MicroBatch
+from slimerl.types.errors import UsageError
 from slimerl_megatron.device import upload
 from slimerl_megatron.layers.delta_net import CHUNK
 from slimerl_megatron.layers.rope import Rope
 from slimerl_megatron.layers.tree_attention import FLEX_BLOCK, ContextSplit, TreeParams, attention_over
+from slimerl_megatron.layers.vision import place_images
 
 
 class PackedBatch:
@@ -31,12 +34,15 @@ class PackedBatch:
         inputs = [sequence.inputs(plan.packing.whole_samples) for sequence in sequences]
         # One block alone would be a special case for the compiler.
         self.tree = tree = build_tree(inputs, plan.packing.share_prefixes, 2 * block * ranks, block * ranks)
-        self.tokens = upload(split.mine(tree.tokens), device)[None]
+        self.images = place_images(tree, sequences) if any(each.images for each in sequences) else None
+        if self.images and not plan.vision_tower:
+            raise UsageError("the samples have images, which need --multimodal-keys")
+        self.tokens = upload(split.mine(tree.tokens.clip(0)), device)[None]
         windows = {spec.window for spec in model.layer_specs}
         self.params = TreeParams(
             attend={window: attention_over(tree, split, window, device) for window in windows},
             split=split,
-            rope=rope(upload(split.mine(tree.positions), device)),
+            rope=rope(upload(split.mine((self.images or tree).positions), device)),
             chunks=self._chunks(model.delta_net.kernel - 1) if model.delta_net else None,
             routes={},
         )
@@ -80,17 +86,26 @@ class PackedBatch:
         for sequence, path in zip(self.sequences, self.tree.paths, strict=True):
             if sequence.routes is not None:
                 routes[path[: len(sequence.routes)]] = sequence.routes[: len(path)]
-        local = self.split.mine(routes)
-        if self.parallel.sequence_parallel:
-            group = parallel_state.get_tensor_model_parallel_group()
-            local = np.split(local, group.size())[group.rank()]
-        return dict(enumerate(upload(np.ascontiguousarray(local.transpose(1, 0, 2)), self.device)))
+        by_layer = self._of_the_residual(routes).transpose(1, 0, 2)
+        return dict(enumerate(upload(np.ascontiguousarray(by_layer), self.device)))
+
+    def embedded(self, network: Any) -> Tensor | None:
+        """The first layer's input, unless the model can make that from the tokens alone."""
+        if not (self.images and self.images.pngs and network.pre_process):
+            return None
+        features = upload(self._of_the_residual(self.images.features), self.device)
+        return network.tower(network.embedding(self.tokens, None), self.images.pngs, features)
 
     def counts(self) -> dict[str, int]:
         """Of the work really done, without padding."""
         used = max((int(path[-1]) + 1 for path in self.tree.paths if len(path)), default=0)
         attended = int(self.tree.positions[:used].sum()) + used
         return {"tokens": used, "attended": attended, "loss_tokens": len(self.nodes)}
+
+    def _of_the_residual(self, nodes: np.ndarray) -> np.ndarray:
+        """Those that this rank holds between the layers."""
+        local, group = self.split.mine(nodes), parallel_state.get_tensor_model_parallel_group()
+        return np.split(local, group.size())[group.rank()] if self.parallel.sequence_parallel else local
 
     def _chunks(self, depth: int) -> Chunks[Tensor]:
         chunks = cut_into_chunks(self.tree, CHUNK, depth)

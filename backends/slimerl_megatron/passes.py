@@ -30,6 +30,7 @@ def run_pass(
             batch.tokens,
             None,
             None,
+            decoder_input=batch.embedded(getattr(module, "module", module)),
             packed_seq_params=batch.params,
             output_processor=lambda hidden_states, **unused: hidden_states,
         )

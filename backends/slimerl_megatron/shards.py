@@ -16,6 +16,7 @@ from slimerl_megatron.models import FAMILIES
 from slimerl_megatron.models.family import Sharding, Weight
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+TOWER = "tower."
 VALUE_HEAD = Weight("output_layer.value_weight", Sharding.WHOLE, ())
 
 
@@ -59,6 +60,8 @@ class Shard:
     def megatron(self) -> Iterator[TensorSlice]:
         """Contiguous pieces, in the tensors of a Megatron checkpoint before its layer and expert axes."""
         parts = self.parts(self.data) if self.weight.sharding is Sharding.ROWS else [self.data]
+        if self.data.ndim > 2:  # a convolution's
+            return replace(self, data=self.data.flatten(1)).megatron()
         return _stacked([self._piece(self.weight.megatron, part, len(part)) for part in parts])
 
     def parts(self, rows: Tensor) -> Sequence[Tensor]:
@@ -129,6 +132,8 @@ def shards(network: Any, model: Architecture) -> list[Shard]:
             layer = network.decoder.layers[int(match[1])].layer_number - 1
             name = "decoder.layers.{layer}." + match[2]
         tied = name == OUTPUT and model.tied
+        if name.startswith(TOWER):
+            table[name] = Weight(name, Sharding.WHOLE, (name.replace(TOWER, "model.", 1),))
         weight = table[EMBEDDING if tied else name]
         shard = partial(Shard, weight, parameter)
         if ".mlp.experts." in name:

@@ -3,43 +3,26 @@
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from slimerl.config.architecture import Architecture
-from slimerl.config.hub import read_architecture
 from slimerl.plan.plan import TrainerSetup
 from slimerl.types.batch import MicroBatch
 from slimerl.types.errors import writing
 from slimerl.types.trainer import Part, PassResult, Role, Step, TensorInfo
 from slimerl_megatron import checkpoint, device, hugging_face, lora
-from slimerl_megatron.layers.rope import Rope
-from slimerl_megatron.model import build_model
+from slimerl_megatron.loading import Model, load_model
 from slimerl_megatron.objectives import Objectives
 from slimerl_megatron.offload import Offloader
-from slimerl_megatron.optimizer import Learner, distribute
 from slimerl_megatron.packed import PackedBatch
 from slimerl_megatron.passes import run_pass
-from slimerl_megatron.shards import Shard, shards
 from slimerl_megatron.update_weight.broadcast import BroadcastGroup
 from slimerl_megatron.update_weight.buckets import Buckets
-
-
-@dataclass
-class Model:
-    architecture: Architecture
-    network: Any
-    rope: Rope
-    shards: list[Shard]
-    adapters: list[Shard]
-    learner: Learner | None = None
 
 
 class MegatronTrainer:
@@ -54,8 +37,8 @@ class MegatronTrainer:
         self.save_group = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
         self._seed(0)
         setup.hooks.start()
-        held = {role: x for role, x in setup.weights.items() if role != "reference" or not self.plan.lora}
-        self.models = {role: self._load(role, folder) for role, folder in held.items()}
+        held = [role for role in setup.weights if role != "reference" or not self.plan.lora]
+        self.models = {role: load_model(setup, role, self.device, self.save_group) for role in held}
         self.learners = {role: model.learner for role, model in self.models.items() if model.learner}
         policy, size = self.models["policy"], self.config.weights.update_weight_buffer_size
         self.exported = self.gathered = Buckets(policy.shards, size, self.save_group, self.device)
@@ -64,9 +47,7 @@ class MegatronTrainer:
             self.gathered = Buckets(sent, math.inf, self.save_group, self.device)
         self.offloader = self._offloader() if self.plan.offload else None
         self.writers = {
-            role: checkpoint.Writer(
-                self._saved(role, model), model.learner, not self.config.checkpoint.no_save_optim
-            )
+            role: checkpoint.Writer(model.saved, model.learner, not self.config.checkpoint.no_save_optim)
             for role, model in self.models.items()
             if model.learner or (role == "reference" and self.config.model.ref_update_interval)
         }
@@ -157,10 +138,10 @@ class MegatronTrainer:
         return not self.saving
 
     def export(self, folder: Path) -> None:
-        adapters = Buckets(self.models["policy"].adapters, math.inf, self.save_group, self.device)
+        adapters = Buckets(self.models["policy"].adapters or [], math.inf, self.save_group, self.device)
         adapter, buckets = next(adapters.stream(), {}), self.exported.stream()
         if dist.get_rank() == 0:
-            hugging_face.export(buckets, len(self.exported.contents), adapter, self.setup, folder)
+            hugging_face.export(buckets, self.exported.contents, adapter, self.setup, folder)
         for _ in buckets:  # the other ranks only take part in gathering
             pass
         self.exported.release()
@@ -195,52 +176,13 @@ class MegatronTrainer:
     def close_broadcast(self, name: str) -> None:
         self.broadcasts.pop(name).close()
 
-    def _load(self, role: Role, folder: Path) -> Model:
-        setup, options = self.setup, self.config.optimizer
-        adapter, resumed = self.plan.lora if role == "policy" else None, role in setup.resumed
-        weights = setup.base or setup.hf_folder if adapter and resumed else folder
-        hugging = (weights / "config.json").exists()
-        architecture = read_architecture(weights) if hugging and role == "teacher" else setup.plan.model
-        dtype = getattr(torch, setup.plan.dtype)
-        network = build_model(architecture, self.config, self.plan, dtype, critic=role == "critic")
-        if adapter:
-            lora.attach(network, shards(network, architecture), adapter)
-        ddp = distribute(network) if role in ("policy", "critic") else None
-        for parameter in network.parameters():
-            parameter.data.zero_()  # the vocabulary's padding is in no checkpoint
-        model = Model(
-            architecture, network, Rope(architecture, self.device), shards(network, architecture), []
-        )
-        (hugging_face.load if hugging else checkpoint.load_weights)(model.shards, weights)
-        if adapter:
-            model.adapters = lora.adapter_shards(model.shards, adapter)
-            if resumed:
-                checkpoint.load_weights(model.adapters, folder)
-            else:
-                lora.initialise(model.adapters, self.config.model.seed)
-        self._wait_for_readers()
-        if ddp:
-            lr = options.critic_lr if role == "critic" and options.critic_lr is not None else options.lr
-            model.learner = Learner(ddp, options, lr, setup.total_steps, self.plan.optimizer_on_host)
-            if resumed:
-                checkpoint.load_optimizer(self._saved(role, model), model.learner, folder)
-                self._wait_for_readers()
-        return model
-
     def _model(self, role: Role) -> Model:
         return self.models["policy" if role == "reference" and self.plan.lora else role]
-
-    def _saved(self, role: Role, model: Model) -> list[Shard]:
-        return model.adapters if role == "policy" and self.plan.lora else model.shards
-
-    def _wait_for_readers(self) -> None:
-        """A slow disk has --trainer-timeout. Megatron's next collective would have a far shorter deadline."""
-        dist.barrier(self.save_group)
 
     def _offloader(self) -> Offloader:
         learners = self.learners.values()
         tensors = {
-            "weights": [x.data for model in self.models.values() for x in model.shards + model.adapters],
+            "weights": [x.data for model in self.models.values() for x in model.shards + model.saved],
             "optimizer": [x for each in learners for _, _, state in each.owned() for x in state.values()],
             "gradients": [buffer for learner in learners for buffer in learner.gradients()],
         }

@@ -18,6 +18,7 @@ from yarl import URL
 
 from slimerl.types.engine import Json, MemoryTag, ParsedCalls
 from slimerl.types.errors import EngineGone, EngineRaised, EngineRefused, EngineUnavailable
+from slimerl.types.images import span
 from slimerl.types.trainer import TensorInfo
 
 BUCKET: Json = {"load_format": "flattened_bucket", "flush_cache": False}
@@ -86,12 +87,19 @@ class SGLangClient:
         raise EngineRefused(problem, reply.status)
 
     async def generate(self, request: Json, seconds: float | None = None) -> Json:
-        return await self.call("/generate", request | self._adapter, seconds)
+        return await self._generate(request, seconds, json.loads)
 
     async def sample(self, request: Json, seconds: float | None = None) -> Json:
-        return await self.call(
-            "/generate", request | self._adapter, seconds, partial(_read_sampled, self._parser)
-        )
+        return await self._generate(request, seconds, partial(_read_sampled, self._parser))
+
+    async def _generate(self, request: Json, seconds: float | None, read: Callable[[bytes], Json]) -> Json:
+        if not request.get("images"):
+            return await self.call("/generate", request | self._adapter, seconds, read)
+        reply = await self.call("/generate", _with_image_data(request) | self._adapter, seconds, read)
+        counted, ours = reply["meta_info"].get("prompt_tokens"), len(request["input_ids"])
+        if reply.get("output_ids") and counted != ours:
+            raise EngineRefused(f"{self.url} makes {counted} tokens of a prompt with images, and we {ours}")
+        return reply
 
     async def split_reasoning(self, text: str, parser: str) -> tuple[str, str] | None:
         reply = await self._parse("/separate_reasoning", {"text": text, "reasoning_parser": parser})
@@ -174,6 +182,17 @@ class SGLangClient:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+def _with_image_data(request: Json) -> Json:
+    """SGLang keeps our ids only if it gets one token for each image, which it then repeats itself."""
+    body, ids = dict(request), list(request["input_ids"])
+    for image in reversed(images := body.pop("images")):
+        del ids[image["start"] + 1 : span(image).stop]
+    return body | {
+        "input_ids": ids,
+        "image_data": [f"data:image/png;base64,{each['png']}" for each in images],
+    }
 
 
 def _as_json(body: Json) -> str:

@@ -11,6 +11,7 @@ from slimerl.config.architecture import Architecture
 from slimerl.config.options import Config
 from slimerl.types.batch import RolloutBatch, Sequence
 from slimerl.types.errors import UsageError
+from slimerl.types.images import span
 from slimerl.types.sample import Sample, Status, distinct
 
 
@@ -57,7 +58,9 @@ def _convert(
     if sample.group_index is None:
         raise ValueError("it has no group_index, and groups are never guessed from position")
     if sample.multimodal_train_inputs is not None:
-        raise ValueError("multimodal_train_inputs is not supported")
+        raise ValueError(
+            "multimodal_train_inputs is not supported; --multimodal-keys reads a prompt's images"
+        )
     if length and not 0 < length < len(tokens):
         raise ValueError(f"response_length {length} leaves no prompt among its {len(tokens)} tokens")
     if len(tokens) and not 0 <= tokens.min() <= tokens.max() < model.vocab:
@@ -77,6 +80,11 @@ def _convert(
         targets = targets[bits[: len(targets)] == 1]
     sequence = Sequence(i, sample.group_index, trajectory, np.asarray(tokens, np.int32), targets, length)
     sequence.temperature = (sample.sampling_params or {}).get("temperature")
+    sequence.images = tuple(sample.images or ())
+    for image in sequence.images:
+        placed = sequence.tokens[span(image)].tolist()
+        if not model.vision or placed != [model.vision.image_token] * (image["rows"] * image["columns"]):
+            raise ValueError(f"its tokens from {image['start']} on are not those of an image for this model")
     kept = slice(None) if len(targets) == length else sequence.response_targets
     for name, flag in needed.items():
         if len(targets) and getattr(sample, name) is None:

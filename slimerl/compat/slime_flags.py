@@ -75,7 +75,6 @@ MODEL: dict[str, Rule] = {
     "megatron-deepgemm-*": Refused("the trainer has no fp8; --use-tis corrects for an engine that differs"),
     "true-on-policy-mode": Refused("trainer and engine use different kernels; --use-tis corrects for that"),
     "qwen-gdn-backend": Unneeded("the trainer has its own gated delta net, which shares prefixes"),
-    "multimodal-keys": Refused("prompts and models are text only; leave it out"),
 }
 
 BATCHES: dict[str, Rule] = {

@@ -49,6 +49,18 @@ class SigmoidRouting:
 
 
 @dataclass(frozen=True)
+class Vision:
+    """How images enter the language model."""
+
+    start_token: int
+    image_token: int  # stands in for each of an image's features
+    end_token: int
+    video_token: int
+    rope_sections: tuple[int, ...]  # how many frequencies follow time, the row and the column
+    parameters: int  # of the tower, roughly
+
+
+@dataclass(frozen=True)
 class Architecture:
     family: str  # config.json's model_type
     layer_specs: tuple[LayerSpec, ...]
@@ -83,6 +95,7 @@ class Architecture:
     swiglu_limit: float | None = None  # of gpt-oss's clamped experts
     shared_ffn: int = 0  # of the expert that every token passes
     shared_gate: bool = False
+    vision: Vision | None = None
     quantised: str | None = field(default=None, compare=False)  # how the checkpoint is stored
     untrained: tuple[str, ...] = field(default=(), compare=False)  # prefixes of tensors that an export copies
 

@@ -11,7 +11,7 @@ from slimerl.types.errors import UsageError, suggestion
 
 # slime accepts these, but only for plug-ins or for models that are not supported here.
 UNSUPPORTED = (
-    "multimodal_keys app_service message_processor reward_model remote_environment min_eval_samples "
+    "app_service message_processor reward_model remote_environment min_eval_samples "
     "eval_task_timeout eval_early_stop_remaining eval_early_stop_idle_timeout"
 )
 SAMPLING = (
@@ -41,6 +41,7 @@ class SetEntry(Options):
     label_key: str | None = None
     tool_key: str | None = None
     metadata_key: str | None = None
+    multimodal_keys: JsonObject | None = None
     apply_chat_template: bool | None = None
     apply_chat_template_kwargs: JsonObject | None = None
 

@@ -12,6 +12,7 @@ from slimerl.data.numpy_pickles import STAND_INS, PickledArray
 from slimerl.data.plain import plain
 from slimerl.system.files import save_tensors
 from slimerl.types.errors import UsageError, writing
+from slimerl.types.images import Image
 from slimerl.types.sample import Sample, Status
 
 FORMAT_VERSION = 1
@@ -38,6 +39,7 @@ class _Checked(BaseModel, strict=True):
     metadata: dict[Any, Any] | None = None
     sampling_params: dict[str, Any] | None = None
     reward_key: str | None = None
+    images: list[Image] | None = None
     spec_info: dict[str, Any] | None = None
     prefix_cache_info: dict[str, Any] | None = None
 

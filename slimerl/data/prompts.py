@@ -11,6 +11,7 @@ from typing import Any
 
 from slimerl.config.options import DataOptions, flag
 from slimerl.data.conversation import completion_tokens, masked_tokens
+from slimerl.data.images import ImageReader, image_key
 from slimerl.data.records import Record, read_record
 from slimerl.data.rows import Rows
 from slimerl.data.templates import Fitted, Template, fit, has_thought
@@ -35,15 +36,22 @@ class PromptSet:
         for_plugin: bool = False,
         evaluation: bool = False,
         for_agent: bool = False,
+        images: ImageReader | None = None,
     ) -> None:
         if not options.prompt_data:
             raise UsageError("--prompt-data is required")
         self.max_prompt_len, self.has_labels = max_prompt_len, bool(options.label_key)
         self.rm_types: set[str | None] = set()  # that the rows' metadata name; None for a row that names none
         self.end_token: int | None = None  # that ends a supervised answer
-        self._options, self._tokenizer = options, tokenizer
+        self._options, self._tokenizer, self._images = options, tokenizer, images
         self._supervised, self._for_plugin, self._for_agent = supervised, for_plugin, for_agent
-        keys = [options.input_key, options.label_key, options.metadata_key, options.tool_key]
+        keys = [
+            options.input_key,
+            options.label_key,
+            options.metadata_key,
+            options.tool_key,
+            image_key(options),
+        ]
         any_value = for_agent or (for_plugin and not options.apply_chat_template)
         convert = partial(read_record, options, supervised, any_value)
         self._rows = Rows(options.prompt_data, [key for key in keys if key], convert, evaluation)
@@ -87,20 +95,21 @@ class PromptSet:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _check(self) -> None:
-        kinds: dict[tuple[bool, bool, Hashable], int] = {}  # the first row of each kind
+        kinds: dict[tuple[bool, bool, Hashable, bool], int] = {}  # the first row of each kind
         for row, record in enumerate(self._rows):
             question, whole = _texts(record)
-            self._questions.append(hash(question.strip()))
+            self._questions.append(hash((question.strip(), *map(repr, record.images))))
             self._checksums.append(zlib.crc32(whole.encode(errors="replace")))
             rm_type = (record.metadata or {}).get("rm_type")
             self.rm_types.add(str(rm_type) if rm_type else None)
-            kinds.setdefault((record.metadata is not None, record.tools is not None, _shape(record)), row)
+            kind = record.metadata is not None, record.tools is not None, _shape(record), bool(record.images)
+            kinds.setdefault(kind, row)
         for place, option in enumerate(("metadata_key", "tool_key")):
             key = getattr(self._options, option)
             named = (
                 option in self._options.model_fields_set and key != DataOptions.model_fields[option].default
             )
-            if named and not any(kind[place] for kind in kinds):
+            if named and not any(each[place] for each in kinds):
                 files = ", ".join(self._options.prompt_data)
                 raise UsageError(f"no row of {files} has a value for {flag(option)} {key!r}")
         if self._tokenizer is None or self._for_agent:
@@ -113,7 +122,7 @@ class PromptSet:
                     self.end_token = sample.tokens[last]
         rendered = [
             tools
-            for _, tools, shape in kinds
+            for _, tools, shape, _ in kinds
             if shape != "raw" and (self._options.apply_chat_template or shape != "text")
         ]
         settings = self._options.apply_chat_template_kwargs
@@ -125,7 +134,18 @@ class PromptSet:
                 log.warning(f"--apply-chat-template-kwargs has {key!r}, which the chat template never reads")
 
     def _build(self, row: int) -> Sample:
-        record, options, tokenizer = self._rows[row], self._options, self._tokenizer
+        record = self._rows[row]
+        if not (record.images and self._images):
+            return self._of_text(record, row)
+        sample = self._of_text(record._replace(prompt=self._images.marked(record.prompt)), row)
+        try:
+            self._images.add_to(sample, list(record.images))
+        except Exception as error:  # each format's decoder has errors of its own
+            raise UsageError(f"{self._rows.where(row)}: cannot use its image: {error}") from error
+        return sample
+
+    def _of_text(self, record: Record, row: int) -> Sample:
+        options, tokenizer = self._options, self._tokenizer
         sample = Sample(
             prompt=record.prompt,
             label=record.label,

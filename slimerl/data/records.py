@@ -1,10 +1,12 @@
 """Picks a row's prompt, label, metadata and tools by the keys in the options, and checks them."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from slimerl.config.options import DataOptions
 from slimerl.data.files import parse_json
+from slimerl.data.images import PLACEHOLDER, images_of
 from slimerl.data.rows import BadRow, MissingKey, lookup
 from slimerl.types.labels import label_text
 
@@ -20,6 +22,7 @@ class Record(NamedTuple):
     metadata: dict[str, Any] | None
     tools: list[dict[str, Any]] | None
     raw: bool = False  # the prompt is some other value, which only a plug-in can use
+    images: Sequence[Any] = ()
 
 
 def read_record(
@@ -29,7 +32,7 @@ def read_record(
     if (prompt := lookup(row, key)) is None:
         raise MissingKey("--input-key", key, row)
     try:
-        prompt = _prompt(key, prompt, padded)
+        prompt = _prompt(key, _with_placeholders(prompt) if options.multimodal_keys else prompt, padded)
     except BadRow:
         if not any_value:
             raise
@@ -50,7 +53,11 @@ def read_record(
         tools = _embedded(options.tool_key, tools, list, "a list of tool schemas")
         if tools and not all(isinstance(tool, dict) for tool in tools):
             raise BadRow(f"each tool in {options.tool_key!r} must be an object, but it is {tools!r:.60}")
-    return Record(prompt, label, metadata, tools, raw)
+    images = []
+    if options.multimodal_keys and not raw:
+        texts = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt]
+        images = images_of(row, options.multimodal_keys["image"], texts)
+    return Record(prompt, label, metadata, tools, raw, images)
 
 
 def _prompt(key: str, prompt: Any, padded: bool) -> str | Messages:
@@ -61,6 +68,15 @@ def _prompt(key: str, prompt: Any, padded: bool) -> str | Messages:
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise BadRow(f"{key!r} is empty")
     return prompt
+
+
+def _with_placeholders(value: Any) -> Any:
+    """A part of a message that only says "an image goes here" becomes the placeholder."""
+    if isinstance(value, list):
+        return list(map(_with_placeholders, value))
+    if isinstance(value, dict) and isinstance(value.get("content"), list):
+        return value | {"content": _with_placeholders(value["content"])}
+    return {"text": PLACEHOLDER} if _without_nulls(value) == {"type": "image"} else value
 
 
 def _message(key: str, message: Any) -> dict[str, Any]:

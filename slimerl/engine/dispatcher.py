@@ -23,6 +23,7 @@ from slimerl.engine.stops import end_tokens
 from slimerl.system.concurrency import now, watched
 from slimerl.types.engine import EngineClient, Json
 from slimerl.types.errors import EngineRefused, EnginesFailed, EngineUnavailable
+from slimerl.types.images import span
 
 FIRST_BACK_OFF, LONGEST_BACK_OFF = 0.05, 5.0
 RETRY_MARGIN = 10.0  # seconds of retries beyond the time in which a dying engine is found
@@ -147,9 +148,9 @@ class Dispatcher:
     async def _advance(self, reply: Reply, engine: Engine, group: RequestGroup) -> None:
         """Asks one engine, once."""
         request = reply.next_request()
-        if len(request["input_ids"]) >= engine.max_input:
+        if len(request["input_ids"]) >= engine.max_input or self._names_absent_media(request):
             return reply.end("length")
-        await self._prefill_once(reply.request["input_ids"], engine, group)
+        await self._prefill_once(reply.request, engine, group)
         if (part := await self._ask(engine, request, group.aborted, reply)) is None:
             return None
         reported = part["meta_info"].get("weight_version")
@@ -160,14 +161,21 @@ class Dispatcher:
             await asyncio.sleep(FIRST_BACK_OFF)  # an abort that is not ours must not make us spin
         return None
 
-    async def _prefill_once(self, prompt: list[int], engine: Engine, group: RequestGroup) -> None:
+    def _names_absent_media(self, request: Json) -> bool:
+        """A model may sample an image's token. Beside real images, an engine cannot read that back."""
+        if not (request.get("images") and (vision := self.pool.plan.model.vision)):
+            return False
+        later = request["input_ids"][span(request["images"][-1]).stop :]
+        return vision.image_token in later or vision.video_token in later
+
+    async def _prefill_once(self, first: Json, engine: Engine, group: RequestGroup) -> None:
         """Copies of a prompt that arrive together would each be prefilled. So one goes ahead."""
         async with group.prefilling:
             cache = engine.client, self.pool.version
-            if group.size > 1 and group.prefilled != cache and len(prompt) >= WORTH_PREFILLING:
+            if group.size > 1 and group.prefilled != cache and len(first["input_ids"]) >= WORTH_PREFILLING:
                 group.prefilled = cache
-                request = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 0}}
-                await self._ask(engine, request, group.aborted)
+                prompt = {name: first[name] for name in ("input_ids", "images") if name in first}
+                await self._ask(engine, prompt | {"sampling_params": {"max_new_tokens": 0}}, group.aborted)
 
     async def _engine_for(self, group: RequestGroup) -> Engine | None:
         """None if the request is aborted."""

@@ -16,7 +16,7 @@ MAX_REQUEST_BYTES = 64 << 20
 MAX_COPIES = 4096
 BLOCKED_SECONDS = 120.0
 # The dispatcher cannot resume the first; the others would make an engine run code or fetch addresses.
-REFUSED_FIELDS = ("stream", "custom_logit_processor", "image_data", "video_data", "audio_data")
+REFUSED_FIELDS = ("stream", "custom_logit_processor", "images", "image_data", "video_data", "audio_data")
 BLOCKED = (
     "the rollout manager's event loop is blocked. Does an `async def` plug-in call /generate with a client "
     "that blocks? Await the request, or make the function a plain `def`."

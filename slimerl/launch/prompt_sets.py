@@ -4,8 +4,10 @@ from typing import Any
 
 from slimerl.compat.plugins import check_plugin
 from slimerl.config.eval_sets import EvalSet
+from slimerl.config.hub import local_folder
 from slimerl.config.options import Config, DataOptions
 from slimerl.config.training_sets import TrainingSet
+from slimerl.data.images import ImageReader
 from slimerl.data.prompts import PromptSet
 from slimerl.plan.plan import Plan
 from slimerl.rewards.scorer import check_builtin
@@ -52,7 +54,12 @@ def _open(config: Config, plan: Plan, tokenizer: Any, spec: Spec, data: DataOpti
     for_plugin = bool(_given(config, spec) & {"custom_generate_function_path", "rollout_function_path"})
     for_agent = bool(config.agent.name and plan.generation) and not for_plugin
     supervised, evaluation = plan.source == "supervised", isinstance(spec, EvalSet)
-    return PromptSet(data, tokenizer, limit, supervised, for_plugin, evaluation, for_agent)
+    if spec and data.multimodal_keys and not config.data.multimodal_keys:
+        raise UsageError(f"the set {spec.name} has images, so the run needs --multimodal-keys too")
+    images = None
+    if data.multimodal_keys and (vision := plan.model.vision):
+        images = ImageReader(vision, local_folder(config.model.hf_checkpoint, weights=False), tokenizer)
+    return PromptSet(data, tokenizer, limit, supervised, for_plugin, evaluation, for_agent, images)
 
 
 def _given(config: Config, spec: Spec) -> set[str]:

@@ -16,6 +16,7 @@ NEEDS = {
     "overlong_buffer_len": ("rollout_max_response_len",),
     "overlong_penalty": ("overlong_buffer_len",),
     "group_rm": ("custom_rm_path", "data_config"),
+    "train_vision_tower": ("multimodal_keys",),
     "lora_alpha": ("lora_rank",),
     "lora_target_modules": ("lora_rank",),
     "judge_model": ("judge_url",),
@@ -31,6 +32,8 @@ EXCLUDES = (
     ("debug_rollout_only", "load_debug_rollout_data"),
     ("use_tis", "use_rollout_logprobs"),
     ("lora_rank", "ref_update_interval"),
+    ("lora_rank", "train_vision_tower"),
+    ("multimodal_keys", "use_opd"),
     ("kl_coef", "kl_loss_coef"),
     ("calculate_per_token_loss", "loss_normalizer_length"),
     ("use_routing_replay", "use_rollout_routing_replay"),
@@ -47,6 +50,7 @@ AGENTS = ("agent_function_path", "agent_command")
 # Options that cannot be used with an agent, and why.
 NOT_WITH_AGENTS = {
     "partial_rollout": "an agent's state cannot be saved",
+    "multimodal_keys": "the endpoint takes no images",
     "custom_generate_function_path": "the agent generates",
     "rollout_function_path": "the agent generates",
 }
@@ -169,6 +173,10 @@ def _problems(config: Config, model: Architecture) -> Iterator[str]:
         yield "--opd-type megatron takes --opd-teacher-load, and --opd-type sglang takes --rm-url"
     if not model.experts and (replay := changed & {"use_routing_replay", "use_rollout_routing_replay"}):
         yield f"{flag(min(replay))} needs a model with experts"
+    if config.data.multimodal_keys and not model.vision:
+        yield f"--multimodal-keys needs a model that takes images, which {model.family} does not"
+    if {"train_vision_tower", "rollout_external_engine_addrs"} <= changed:
+        yield "--train-vision-tower needs engines of the run's own, since others keep the features of images"
     if algorithm.tis_clip_low > algorithm.tis_clip:
         yield "--tis-clip-low cannot be above --tis-clip"
     if (algorithm.overlong_buffer_len or 0) > (config.sampling.rollout_max_response_len or 0):

@@ -37,6 +37,8 @@ def unsupported_settings(
 
 def unsupported_field(model: Architecture) -> str | None:
     """A field of config.json that the trainer honours and SGLang ignores."""
+    if model.family == "glm4_moe_lite" and model.latent and not model.latent.query_rank:
+        return "config.json: with q_lora_rank=None, SGLang drops this family's q_proj without a word"
     scaling = model.rope_scaling
     if "attention_factor" in scaling:
         assumed = 1 + 0.1 * math.log(max(scaling["factor"], 1))

@@ -30,6 +30,8 @@ def trainer_environment(mode: Mode, offload: bool) -> Environment:
 def engine_environment(mode: Mode, offload: bool) -> Environment:
     threads = mode.threads(max(sum(map(len, mode.layout.engines)), 1))
     alone = server_environment(mode.device, threads)
+    if mode.config.model.train_vision_tower:  # no weight update empties its cache of image features
+        alone.variables["SGLANG_VLM_CACHE_SIZE_MB"] = "0"
     if mode.device == "cpu":
         return alone
     return Environment(

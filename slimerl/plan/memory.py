@@ -20,6 +20,7 @@ def trainer_memory(
     experts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
     dense = model.parameters - model.expert_parameters
     held = (dense // tensor + model.expert_parameters // experts) // stages
+    held += model.vision.parameters if model.vision and trainer.vision_tower else 0
     trained = trainer.lora.parameters if trainer.lora else model.parameters
     adapter = trained // stages if trainer.lora else 0
     owned = (trained + model.parameters * trainer.critic) // len(trainer.slots)  # the optimizer's share

@@ -43,7 +43,7 @@ OF_GPUS = "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu"
 OF_PROMPTS = "data rollout_function_path data_source_path buffer_filter_path"
 OF_TRAINER = (
     f"{TRAINER_HOOKS} lora parallel optimizer algorithm checkpoint actor_num_nodes actor_num_gpus_per_node "
-    "colocate ref_load ref_update_interval transformer_impl hidden_dropout "
+    "colocate ref_load ref_update_interval transformer_impl hidden_dropout train_vision_tower "
     "global_batch_size num_steps_per_rollout "
     "max_tokens_per_gpu micro_batch_size use_dynamic_batch_size disable_prefix_sharing log_probs_chunk_size "
     "keep_zero_advantage_samples update_weight_transport update_weight_buffer_size update_weight_disk_dir "
@@ -198,7 +198,7 @@ def _note_unused(mode: Mode) -> None:
     if config.server_flags.keys() - read_by_us and not layout.engines:
         notes.add("--sglang-* flags: not used, as this run starts no engine")
     if mode.source == "replay":
-        notes.unused("this is a replay", f"{OF_PROMPTS} {OF_GENERATION}")
+        notes.unused("this is a replay", f"{OF_PROMPTS} {OF_GENERATION}", but={"multimodal_keys"})
     elif mode.source == "supervised":
         notes.unused("nothing is sampled or scored", f"{OF_GENERATION} {OF_RESPONSES}")
     if not layout.trainer:

@@ -93,6 +93,7 @@ class TrainerPlan:
     max_restarts: int
     environment: Environment
     transformer_engine: bool
+    vision_tower: bool  # the first stage holds it, and sends it with the other weights
     lora: LoraPlan | None
 
 

@@ -61,6 +61,9 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
         max_restarts=(2 if config.checkpoint.save else 0) if restarts is None else restarts,
         environment=Environment({}),
         transformer_engine=takes_engine and config.model.transformer_impl == "transformer_engine",
+        vision_tower=bool(
+            mode.model.vision and config.changed() & {"multimodal_keys", "check_weight_update_equal"}
+        ),
         lora=plan_lora(mode),
     )
     if trainer.steps_per_rollout == 1:

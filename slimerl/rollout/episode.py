@@ -54,6 +54,8 @@ class Episode:
         request = {"input_ids": sample.tokens, "sampling_params": sampling, "return_logprob": True}
         if self._context.config.algorithm.use_rollout_routing_replay and not self._context.eval_set:
             request["return_routed_experts"] = True
+        if sample.images:
+            request["images"] = sample.images
         reply = await self._dispatcher.generate(request, self._context.requests, begun)
 
         if begun:  # the reply's text has those tokens too
@@ -85,6 +87,8 @@ class Episode:
         drawn, ids = self._context.prompt or (None, [])
         if ids and drawn == sample.prompt:
             return list(ids)
+        if sample.images:
+            raise ValueError("a prompt with images cannot be changed; add text with Episode.observe")
         if isinstance(sample.prompt, str):
             return encode_prompt(self.tokenizer, sample.prompt)
         if not (isinstance(sample.prompt, list) and all(isinstance(each, dict) for each in sample.prompt)):

@@ -4,7 +4,14 @@ from slimerl.types.sample import Group, Sample
 
 # What a sample has before it is generated.
 DRAWN_WITH = ["group_index", "index", "prompt", "label", "metadata", "apply_chat_template_kwargs"]
-DRAWN_WITH += ["generate_function_path", "custom_rm_path", "source", "sampling_params", "reward_key"]
+DRAWN_WITH += [
+    "generate_function_path",
+    "custom_rm_path",
+    "source",
+    "sampling_params",
+    "reward_key",
+    "images",
+]
 
 
 def trajectories(group: Group) -> list[Group]:

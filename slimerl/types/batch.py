@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from slimerl.types.images import Image, span
+
 
 @dataclass
 class Sequence:
@@ -23,10 +25,17 @@ class Sequence:
     columns: dict[str, np.ndarray] = field(default_factory=dict)  # each [loss tokens]: advantages, ...
     routes: np.ndarray | None = None  # [length - 1, layers, top_k]: the engine's experts
     temperature: float | None = None  # at which it was sampled, if not the run's
+    images: tuple[Image, ...] = ()
 
     def inputs(self, whole: bool = False) -> np.ndarray:
-        """The tokens to run: by default only those that some loss token is predicted from."""
-        return self.tokens if whole else self.tokens[: self.targets[-1] if len(self.targets) else 0]
+        """The tokens to run: by default only those that some loss token is predicted from.
+
+        An image's tokens are a negative number made from its pixels, so only equal images share a prefix.
+        """
+        tokens = self.tokens.astype(np.int64) if self.images else self.tokens
+        for image in self.images:
+            tokens[span(image)] = -1 - abs(hash(image["png"]))
+        return tokens if whole else tokens[: self.targets[-1] if len(self.targets) else 0]
 
     @property
     def response_targets(self) -> np.ndarray:

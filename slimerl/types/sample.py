@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self, cast
 
 from slimerl.types.errors import SlimerlError
+from slimerl.types.images import Image
 
 
 class Status(enum.Enum):
@@ -86,6 +87,7 @@ class Sample:
     source: str | None = None  # its set in --data-config, which may also give the next two
     sampling_params: dict[str, Any] | None = None  # that replace the run's
     reward_key: str | None = None
+    images: list[Image] | None = None  # of its prompt, in their order
     episode: dict[str, Any] | None = None  # an agent's calls, branches, output and so on, in each piece
 
     @property

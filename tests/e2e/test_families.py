@@ -29,8 +29,12 @@ def test_an_engine_that_starts_from_dummy_weights(tiny_model, tmp_path, family, 
     assert_in_step(trained(tmp_path, job), 2)
 
 
-def test_deepseek_from_an_fp8_checkpoint(tiny_model, tmp_path):
-    tiny.quantise(model := shutil.copytree(tiny_model("deepseek_v3"), tmp_path / "model"))
+@pytest.mark.parametrize(("name", "query_rank"), [("deepseek_v3", None), ("kimi_k2", 24)])
+def test_deepseek_from_an_fp8_checkpoint(tiny_model, tmp_path, name, query_rank):
+    tiny.quantise(
+        model := shutil.copytree(tiny_model("deepseek_v3", q_lora_rank=query_rank), tmp_path / "model")
+    )
+    tiny.edit_config(model, model_type=name)
     assert_in_step(trained(tmp_path / "run", f"{grpo(model, tmp_path, 2)} {ONE_UNIT_A_BUCKET}"), 2)
 
 

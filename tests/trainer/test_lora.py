@@ -60,7 +60,7 @@ def start(tmp_path_factory):
         ("qwen3", "", f"{CP} --actor-num-gpus-per-node 4 {KL}"),
         ("qwen3_5", "--lora-target-modules in_proj_qkv", f"{TP} {PP}"),
         ("glm4", ALL, TP),
-        ("deepseek_v3", ALL, f"{TP} {EP}"),
+        ("glm4_moe_lite", ALL, f"{TP} {EP}"),
     ],
 )
 def test_two_steps_equal_pefts(tiny_model, start, tmp_path, family, targets, flags):

@@ -126,19 +126,19 @@ def test_a_tied_head_on_disk_must_equal_the_embedding(tiny_model, tmp_path):
 
 
 def _load_with_one_slow_reader(setup):
-    from slimerl_megatron import hugging_face, trainer
+    from slimerl_megatron import hugging_face, loading, trainer
 
     def slowly(*args, load=hugging_face.load):
         time.sleep(torch.distributed.get_rank())
         load(*args)
         read.append(time.monotonic())
 
-    def learner(*args, real=trainer.Learner):
+    def learner(*args, real=loading.Learner):
         built.append(time.monotonic())
         return real(*args)
 
     read, built, everyone = [], [], [None, None]
-    hugging_face.load, trainer.Learner = slowly, learner
+    hugging_face.load, loading.Learner = slowly, learner
     trainer.MegatronTrainer(setup)
     torch.distributed.all_gather_object(everyone, (read[0], built[0]))
     return everyone

@@ -12,10 +12,17 @@ class Rope:
     def __init__(self, model: Architecture, device: torch.device) -> None:
         frequencies, self.scale = _frequencies(model)
         self.frequencies = frequencies.to(device)
+        # With images, the frequencies take turns at following time, the row and the column.
+        sections = model.vision.rope_sections if model.vision else (0, 0, 0)
+        self.axes = torch.tensor(
+            [i % 3 * (i // 3 < sections[i % 3]) for i in range(len(frequencies))], device=device
+        )
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each [tokens, rotary_dim / 2] in fp32."""
-        angles = positions.float()[:, None] * self.frequencies
+        """Cosines and sines, each [tokens, rotary_dim / 2] in fp32, of [tokens] or [tokens, 3]."""
+        angles = (
+            positions[:, None] if positions.ndim == 1 else positions[:, self.axes]
+        ).float() * self.frequencies
         return angles.cos() * self.scale, angles.sin() * self.scale
 
 

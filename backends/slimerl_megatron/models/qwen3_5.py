@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from slimerl.config.architecture import Architecture, DeltaNet, LayerSpec
+from slimerl.config.architecture import Architecture, DeltaNet, LayerSpec, Vision
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama, qwen3
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, Weight, in_layer, renamed, require
 
 DEFAULTS = {"head_dim": 256, "full_attention_interval": 4, "linear_conv_kernel_dim": 4}
+TOKENS = {"vision_start": 248053, "image": 248056, "vision_end": 248054, "video": 248057}
+TOWER = "model.visual."
 LINEAR = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
 
 
@@ -33,7 +35,28 @@ def describe(config: ConfigJson, **layer: Any) -> Architecture:
         qk_norm=True,
         output_gate=True,
         zero_centred_norms=True,
-        untrained=("model.visual.", "mtp."),
+        vision=_vision(config),
+        untrained=(TOWER, "mtp."),
+    )
+
+
+def _vision(config: ConfigJson) -> Vision:
+    rope, tower = (
+        config.get("rope_scaling") or config.get("rope_parameters") or {},
+        config.get("vision_config") or {},
+    )
+    require(rope, mrope_interleaved=True)
+    require(tower, deepstack_visual_indexes=[])
+    start, image, end, video = (config.get(f"{name}_token_id", usual) for name, usual in TOKENS.items())
+    width, units = tower.get("hidden_size", 1152), tower.get("intermediate_size", 4304)
+    return Vision(
+        start,
+        image,
+        end,
+        video,
+        rope_sections=tuple(rope.get("mrope_section", (11, 11, 10))),
+        parameters=tower.get("depth", 27) * width * (4 * width + 2 * units)
+        + 4 * width * (4 * width + config["hidden_size"]),
     )
 
 

@@ -34,9 +34,9 @@ class Shareable:
             place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
             metadata += [SimpleNamespace(name=name, shape=tuple(tensor.shape), dtype=tensor.dtype, **place)]
             start += tensor.nbytes
-        flat: Any
-        if device_index is None:
-            flat = self.bytes.to("cpu", copy=True)
+        if device_index is None:  # a pickled tensor would name Megatron's loader, which an engine lacks
+            content = bytearray(self.bytes.cpu().numpy().data)
+            flat = _Call(functools.partial(torch.frombuffer, dtype=torch.uint8), (content,))
         elif self.bytes.is_cuda:
             rebuild, arguments = self._exported
             flat = _Call(rebuild, tuple((arguments | {"storage_device": device_index}).values()))

@@ -32,6 +32,8 @@ class DataOptions(Options):
     """Column of the metadata, if there is one."""
     tool_key: str = "tools"
     """Column of the tool schemas, if there is one."""
+    multimodal_keys: JsonObject = {}
+    """{"image": "COLUMN"}: the column that lists a row's images, one for each <image> in its prompt."""
     apply_chat_template: bool = False
     """Render a string prompt as a user turn. Lists of messages are always rendered."""
     apply_chat_template_kwargs: JsonObject = {}

@@ -14,6 +14,8 @@ class ModelOptions(Options):
     """Reference weights, in Hugging Face or Megatron torch_dist format. A fresh run also starts from them."""
     ref_update_interval: Positive | None = None
     """Copy the policy into the reference after every this many rollouts."""
+    train_vision_tower: bool = False
+    """Train the image encoder too. It is frozen otherwise."""
     transformer_impl: Literal["local", "transformer_engine"] = "local"
     """Whose linear layers to use. transformer_engine needs slimerl[te] and a GPU."""
     hidden_dropout: Fraction = 0.0

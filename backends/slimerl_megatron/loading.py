@@ -1,0 +1,83 @@
+"""Builds one of a rank's models, and gives it its weights, its adapters and its optimizer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from slimerl.config.architecture import Architecture
+from slimerl.config.hub import read_architecture
+from slimerl.plan.plan import TrainerSetup
+from slimerl.types.trainer import Role
+from slimerl_megatron import checkpoint, hugging_face, lora
+from slimerl_megatron.layers.rope import Rope
+from slimerl_megatron.layers.vision import VisionTower
+from slimerl_megatron.model import build_model
+from slimerl_megatron.optimizer import Learner, distribute
+from slimerl_megatron.shards import TOWER, Shard, shards
+
+
+@dataclass
+class Model:
+    architecture: Architecture
+    network: Any
+    rope: Rope
+    shards: list[Shard]
+    adapters: list[Shard] | None = None  # under LoRA; a stage may have none
+    learner: Learner | None = None
+
+    @property
+    def saved(self) -> list[Shard]:
+        return self.shards if self.adapters is None else self.adapters
+
+
+def load_model(setup: TrainerSetup, role: Role, device: torch.device, patient: dist.ProcessGroup) -> Model:
+    """A slow disk is waited for in the group `patient`. Megatron's own have a far shorter deadline."""
+    config, plan, folder, resumed = (
+        setup.config,
+        setup.plan.trainer,
+        setup.weights[role],
+        role in setup.resumed,
+    )
+    assert plan
+    adapter = plan.lora if role == "policy" else None
+    own_shape = role == "teacher" and (folder / "config.json").exists()
+    architecture = read_architecture(folder) if own_shape else setup.plan.model
+    network = build_model(
+        architecture, config, plan, getattr(torch, setup.plan.dtype), critic=role == "critic"
+    )
+    if plan.vision_tower and network.pre_process and role != "teacher":
+        network.tower = VisionTower(setup.hf_folder, network.config, config.model.train_vision_tower)
+    if adapter:
+        lora.attach(network, shards(network, architecture), adapter)
+    ddp = distribute(network) if role in ("policy", "critic") else None
+    for parameter in network.parameters():
+        parameter.data.zero_()  # the vocabulary's padding is in no checkpoint
+
+    model = Model(architecture, network, Rope(architecture, device), shards(network, architecture))
+    _read_weights(model.shards, setup.base or setup.hf_folder if adapter and resumed else folder, setup)
+    if adapter:
+        model.adapters = lora.adapter_shards(model.shards, adapter)
+        if resumed:
+            checkpoint.load_weights(model.adapters, folder)
+        else:
+            lora.initialise(model.adapters, config.model.seed)
+    dist.barrier(patient)
+    if ddp:
+        options = config.optimizer
+        lr = options.critic_lr if role == "critic" and options.critic_lr is not None else options.lr
+        model.learner = Learner(ddp, options, lr, setup.total_steps, plan.optimizer_on_host)
+        if resumed:
+            checkpoint.load_optimizer(model.saved, model.learner, folder)
+            dist.barrier(patient)
+    return model
+
+
+def _read_weights(shards: list[Shard], folder: Path, setup: TrainerSetup) -> None:
+    if (folder / "config.json").exists():
+        return hugging_face.load(shards, folder)
+    if tower := [shard for shard in shards if shard.weight.megatron.startswith(TOWER)]:
+        hugging_face.load(tower, setup.hf_folder)  # a checkpoint of a run without images has none
+    return checkpoint.load_weights(shards, folder)

@@ -1,0 +1,82 @@
+"""Samples with images train exactly as in transformers, though their trees share prefixes."""
+
+import pytest
+
+from slimerl.types.errors import UsageError
+from tests import images, oracle, ranks
+from tests.images import END, IMAGE, KEYS, START
+from tests.ranks import CP, PP, TP
+from tests.trainer.check import column
+
+pytestmark = pytest.mark.e2e
+
+TRAINED = "--train-vision-tower"
+
+
+def rollout(seed):
+    """Groups 0 and 2 differ first in their images' pixels. Group 3 has two images, and group 1 none."""
+    samples = oracle.rollout(seed)
+    for sample in samples:
+        group, head = sample.group_index, [1, 9]
+        sample.reward, sample.images = (sample.index * 7 % 5) / 5, []
+        for picture, (rows, columns) in {
+            0: [(0, (3, 2))],
+            1: [],
+            2: [(1, (3, 2))],
+            3: [(2, (1, 4)), (0, (3, 2))],
+        }[group]:
+            png = images.as_text(images.picture(picture, (8 * columns, 8 * rows)))
+            sample.images.append({"png": png, "start": len(head) + 1, "rows": rows, "columns": columns})
+            head += [START, *[IMAGE] * (rows * columns), END]
+        sample.tokens = head + sample.tokens
+    return samples
+
+
+ROLLOUTS = [rollout(0), rollout(1)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return images.model(tmp_path_factory.mktemp("seeing"))
+
+
+@pytest.mark.parametrize(
+    "flags", ["", f"{TRAINED} {TP} {CP} --sequence-parallel", f"{TRAINED} {TP} {PP} --max-tokens-per-gpu 60"]
+)
+def test_two_steps_equal_transformers(model, tmp_path, flags):
+    metrics = ranks.train(model, f"{KEYS} {flags}", ROLLOUTS, tmp_path)
+    trained, norms = oracle.grpo(model, ROLLOUTS, frozen=None if TRAINED in flags else "model.visual")
+    assert column(metrics, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert oracle.weight_error(trained, tmp_path) < 1e-4
+    name = "model.visual.patch_embed.proj.weight"
+    assert oracle.tensors(tmp_path)[name].equal(oracle.tensors(model)[name]) == (TRAINED not in flags)
+
+
+def test_a_trained_tower_resumes_in_another_layout(model, tmp_path):
+    flags, saved = f"{KEYS} {TRAINED}", tmp_path / "saved"
+    ranks.train(model, f"{flags} --actor-num-gpus-per-node 3", ROLLOUTS[:1], save=saved)
+    ranks.train(model, f"{flags} {TP}", ROLLOUTS[1:], tmp_path / "export", resume=saved, first=1)
+    assert oracle.weight_error(oracle.grpo(model, ROLLOUTS)[0], tmp_path / "export") < 1e-4
+
+
+def _encodings(setup):
+    from slimerl_megatron.trainer import MegatronTrainer
+
+    rank, counts = MegatronTrainer(setup), []
+    tower = rank.models["policy"].network.tower
+    tower.visual.register_forward_hook(lambda module, args, output: counts.append(len(args[1])))
+    ranks.train_on(rank, setup, ROLLOUTS[:1])
+    return counts
+
+
+def test_each_image_is_encoded_once(model):
+    assert ranks.on_ranks(1, _encodings, ranks.set_up(model, f"{KEYS} --lora-rank 2", 1)) == [3]
+
+
+def test_images_are_never_left_out(model, tiny_model):
+    with pytest.raises(UsageError, match="need --multimodal-keys"):
+        ranks.train(model, "", ROLLOUTS)
+    shifted = rollout(0)
+    del shifted[0].tokens[0]
+    with pytest.raises(UsageError, match="sample 0: its tokens from 3 on are not those of an image"):
+        ranks.train(model, KEYS, [shifted])
