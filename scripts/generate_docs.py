@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from slimerl.compat.flags import TOPICS
-from slimerl.compat.rules import Differs, Refused, Renamed, Rule, Unneeded
+from slimerl.compat.rules import Differs, Refused, Renamed, RoleFile, Rule, Unneeded
 from slimerl.config.model_args import MODEL_FLAGS
 from slimerl.config.reference import sections
 
@@ -48,6 +48,8 @@ def describe(rule: Rule) -> tuple[str, str]:
             return "not needed" + (f" if {' or '.join(only)}, else refused" if only else ""), why
         case Differs(how):
             return "differs", how
+        case RoleFile(why):
+            return "honoured", why
         case Renamed(to, value, remark):
             target = f"--{to} {value or ''}".strip()
             return "honoured", f"taken as `{target}`" + (f": {remark}" if remark else "")

@@ -79,7 +79,7 @@ FAMILIES = {
 }
 WITH_VISION = ("qwen3_5", "qwen3_5_moe")
 VISION = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
-VISION |= {"patch_size": 4, "num_position_embeddings": 16}
+VISION |= {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": []}
 PROCESSOR = {
     "patch_size": 4,
     "temporal_patch_size": 2,

@@ -104,6 +104,13 @@ def read_checkpoint(folder: Path) -> Checkpoint | None:
     return checkpoint
 
 
+def holds_only_an_adapter(folder: Path) -> bool:
+    """It reads no more than the manifest, since weights are of use without the rest."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return bool(json.loads((folder / MANIFEST).read_bytes()).get("lora"))
+    return False
+
+
 def begin(root: Path, rollout_id: int) -> Path:
     """A fresh folder for the trainer's files, which no reader looks at."""
     for debris in (*root.glob(f"{ITERATION}.incomplete"), *root.glob(f"{ITERATION}.old.incomplete")):

@@ -21,6 +21,7 @@ class EngineProcess:
         self, placement: Placement, generation: GenerationPlan, engine: EnginePlan, model: Path, logs: Path
     ) -> None:
         self.placement, self.generation, self.name, self.model = placement, generation, engine.name, model
+        self.flags = engine.server_flags
         self.parts = [list(slots) for _, slots in itertools.groupby(engine.slots, lambda slot: slot.bundle)]
         self.logs = [logs / f"{self.name}{f'-node-{i}' if i else ''}.log" for i in range(len(self.parts))]
         self.ask, self.bundles = placement.ask, [slots[0].bundle for slots in self.parts]
@@ -42,7 +43,7 @@ class EngineProcess:
             own = {name: (str(value),) for name, value in flags.items()}
             variables = self.placement.variables(slots, self.generation.environment, self.name)
             variables[KEY_VARIABLE] = key
-            arguments = ["-m", SERVER, *as_argv(self.generation.server_flags | own)]
+            arguments = ["-m", SERVER, *as_argv(self.flags | own)]
             await ask(slots[0].bundle, Host.start, self.name, arguments, variables, log)
         return f"{self.listens_at}:{ports[0]}"
 

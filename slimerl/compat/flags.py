@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from slimerl.compat import megatron_flags, slime_flags
-from slimerl.compat.rules import Rule
+from slimerl.compat.rules import RoleFile, Rule
 from slimerl.config.flags import Flags, make_config, read_flags
 from slimerl.config.options import Config
 
@@ -26,7 +26,8 @@ def translate(flags: Flags) -> tuple[Flags, list[str]]:
     """The flags in our terms and in their order, and one line about each that was changed or dropped."""
     translated: Flags = {}
     notes = []
-    for name, words in flags.items():
+    last = sorted(flags, key=lambda name: isinstance(rule_for(name), RoleFile))  # the file wins, as in slime
+    for name, words in ((name, flags[name]) for name in last):
         rule = rule_for(name)
         replacement, note = rule.apply(name, flags) if rule else ({name: words}, None)
         translated |= replacement

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from slimerl.config.flags import Flags
+from slimerl.config.flags import Flags, read_yaml
 from slimerl.types.errors import UsageError
 
 type Words = tuple[str, ...]
@@ -92,7 +92,32 @@ class Ours:
         return {}, f"--{name} {value} is not needed: {known.why}"
 
 
-type Rule = Refused | Unneeded | Differs | Renamed | Ours
+@dataclass(frozen=True)
+class RoleFile:
+    """slime's file of options by role. Both roles share their ranks here, so only the rate may differ."""
+
+    why: str
+
+    def apply(self, name: str, flags: Flags) -> Outcome:
+        path = " ".join(flags[name])
+        rates: Flags = {}
+        try:
+            for entry in read_yaml(f"--{name}", path)["megatron"]:
+                for key, value in (entry.get("overrides") or {}).items():
+                    if key != "lr":
+                        raise UsageError(
+                            f"--{name} {path}: a role may set only lr, not {key}; give that as a flag"
+                        )
+                    rates[{"actor": "lr", "critic": "critic-lr"}[entry["role"]]] = (str(value),)
+        except (KeyError, TypeError, AttributeError):
+            shape = "megatron: [{role: actor or critic, overrides: {lr: RATE}}]"
+            raise UsageError(f"--{name} {path} must hold {shape}") from None
+        if "lr" in rates and "lr" in flags and "critic-lr" not in flags | rates:
+            rates["critic-lr"] = flags["lr"]
+        return rates, f"--{name} is taken as {' '.join(f'--{x} {rates[x][0]}' for x in rates) or 'nothing'}"
+
+
+type Rule = Refused | Unneeded | Differs | Renamed | Ours | RoleFile
 
 
 def _same(value: str, expected: str) -> bool:

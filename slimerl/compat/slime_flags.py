@@ -1,6 +1,6 @@
 """The rows for flags that slime itself declares, or once did. A row may name several, and end in *."""
 
-from slimerl.compat.rules import BuiltIn, Differs, Ours, Refused, Renamed, Rule, Unneeded
+from slimerl.compat.rules import BuiltIn, Differs, Ours, Refused, Renamed, RoleFile, Rule, Unneeded
 
 ROLLOUTS = {
     "slime.rollout.sglang_rollout.generate_rollout": BuiltIn("that rollout is built in"),
@@ -26,7 +26,6 @@ CLUSTER: dict[str, Rule] = {
     "slime-router-middleware-paths": Refused("there is no router; use --custom-generate-function-path"),
     "slime-router-*": Unneeded("there is no router; the rollout manager picks each group's engine"),
     "rollout-external": Unneeded("--rollout-external-engine-addrs alone selects external engines"),
-    "sglang-config": Refused("all engines are alike; use --rollout-num-gpus-per-engine and --sglang-X flags"),
     "prefill-num-servers": Refused(
         "each engine does both prefill and decode; size them with --rollout-num-gpus"
     ),
@@ -59,9 +58,7 @@ MODEL: dict[str, Rule] = {
     "start-rollout-id": Refused(
         "--load resumes where its checkpoint ends; to start at rollout 0 from given weights, use --ref-load"
     ),
-    "megatron-config-path": Refused(
-        "roles have no options of their own, except for the critic's --critic-lr"
-    ),
+    "megatron-config-path": RoleFile("its lr for the actor and the critic becomes --lr and --critic-lr"),
     "critic-lr": Ours(),
     "critic-*": Refused(
         "the critic shares the policy's ranks, options and checkpoint, except for --critic-lr"
@@ -168,9 +165,7 @@ TRACKING: dict[str, Rule] = {
     ),
     "ci-train-rollout-logprob-abs-diff-threshold": Renamed("max-logprob-gap"),
     "ci-test ci-disable-kl-checker": Unneeded("every run checks the log-prob gap against --max-logprob-gap"),
-    "ci-save-grad-norm ci-load-grad-norm ci-metric-checker-*": Refused(
-        "check the run's metrics.jsonl instead"
-    ),
+    "ci-metric-checker-*": Refused("check the run's metrics.jsonl instead"),
 }
 
 TOPICS = {

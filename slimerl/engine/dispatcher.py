@@ -40,6 +40,7 @@ class RequestGroup:
     engine: Engine | None = None
     prefilled: tuple[EngineClient, int] | None = None  # the engine's life and weights that cached the prompt
     prefilling: asyncio.Lock = field(default_factory=asyncio.Lock)
+    frozen: str | None = None  # the model that they are for, if not the policy
 
 
 class Dispatcher:
@@ -48,13 +49,14 @@ class Dispatcher:
         self.end_tokens = end_tokens(config.model.hf_checkpoint, tokenizer)
         concurrency = config.engine.sglang_server_concurrency
         self._slots = {engine: asyncio.Semaphore(concurrency) for engine in pool.engines}
-        self._places = concurrency * len(pool.engines)  # for more trajectories
+        of_policy = [engine for engine in pool.engines if not engine.frozen]
+        self._places = concurrency * len(of_policy)  # for more trajectories
         if config.agent.name:  # an agent in its environment takes up no engine
             self._places = config.agent.max_concurrent_episodes
         self._door, self._place_freed = asyncio.Lock(), asyncio.Event()
         self._booked = dict.fromkeys(pool.engines, 0)
         self._in_flight: dict[str, Flight] = {}
-        self.balances = len(pool.engines) > 1
+        self.balances = len(of_policy) > 1
         self._aborts: set[asyncio.Task[None]] = set()
         self._open = asyncio.Event()
         self._open.set()
@@ -185,7 +187,7 @@ class Dispatcher:
                 await _unless_aborted(group.aborted, self._open.wait())
             elif group.engine and group.engine.health.state is State.SERVING:
                 return group.engine
-            elif serving := self.pool.serving():
+            elif serving := self.pool.serving(group.frozen):
                 self._book(group, min(serving, key=lambda engine: (self._booked[engine], engine.load)))
             else:
                 deadline = deadline or now() + seconds

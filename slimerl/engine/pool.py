@@ -53,6 +53,10 @@ class Engine:
     def name(self) -> str:
         return self.plan.name
 
+    @property
+    def frozen(self) -> str | None:
+        return self.plan.frozen.name if self.plan.frozen else None
+
     def lives_as(self, client: EngineClient) -> bool:
         """False once it has died, even if it came back: it may have missed a part of an update."""
         return self.client is client and self.health.state is not State.DOWN
@@ -71,8 +75,9 @@ class EnginePool:
     def alive(self) -> list[Engine]:
         return [engine for engine in self.engines if engine.health.state is not State.DOWN]
 
-    def serving(self) -> list[Engine]:
-        return [engine for engine in self.engines if engine.health.state is State.SERVING]
+    def serving(self, frozen: str | None = None) -> list[Engine]:
+        """Those of the policy, or of the frozen model of that name."""
+        return [each for each in self.engines if each.health.state is State.SERVING and each.frozen == frozen]
 
     def admit(self, engines: Iterable[Engine]) -> None:
         for engine in engines:

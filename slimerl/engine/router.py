@@ -69,7 +69,9 @@ def _copies(dispatcher: Dispatcher, prompt: Any, sampling: Any) -> list[Json]:
 
 
 @contextlib.asynccontextmanager
-async def serve_router(dispatcher: Dispatcher, host: str, port: int) -> AsyncIterator[int]:
+async def serve_router(
+    dispatcher: Dispatcher, host: str, port: int, frozen: str | None = None
+) -> AsyncIterator[int]:
     """Yields the port. It listens on another thread, so a plug-in that blocks this one is told so."""
     home, side = asyncio.get_running_loop(), side_loop("router")
 
@@ -77,7 +79,9 @@ async def serve_router(dispatcher: Dispatcher, host: str, port: int) -> AsyncIte
         try:
             body = await request.json()
             await _reach(home)
-            return web.json_response(await on_loop(home, answer(dispatcher, body)))
+            return web.json_response(
+                await on_loop(home, answer(dispatcher, body, RequestGroup(frozen=frozen) if frozen else None))
+            )
         except (ValueError, SlimerlError) as error:
             status = 400 if isinstance(error, ValueError | EngineRefused) else 503
             return web.json_response({"error": {"message": str(error)}}, status=status)

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from slimerl.cluster.actor_group import ActorGroup, workers
 from slimerl.cluster.engine_process import EngineProcess
 from slimerl.cluster.placement import Placement, place
+from slimerl.config.hub import local_folder
 from slimerl.engine.pool import Process
 from slimerl.launch.inputs import Inputs
 from slimerl.launch.roles import start_roles, supervise_engines
@@ -43,7 +44,8 @@ async def attempt(
         processes: dict[str, Process] = {}
         if generation := plan.generation:
             for engine in (engine for engine in generation.engines if engine.slots):
-                processes[engine.name] = EngineProcess(placement, generation, engine, inputs.hf_folder, logs)
+                model = local_folder(engine.frozen.checkpoint) if engine.frozen else inputs.hf_folder
+                processes[engine.name] = EngineProcess(placement, generation, engine, model, logs)
         return await start_roles(stack, inputs, start, logger, ranks, processes, placement.host_memory), ranks
 
     async def until_sigterm() -> None:

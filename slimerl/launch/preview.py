@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from slimerl.config.engine_groups import engine_groups
 from slimerl.config.eval_sets import eval_sets
 from slimerl.config.flags import Flags
 from slimerl.config.hub import local_folder, read_architecture
@@ -32,8 +33,9 @@ class Preview:
 
     def plan_for(self, hardware: Hardware) -> Plan:
         plan = make_plan(self.config, self.model, hardware, self.asynchronous)
-        used = self.config.server_flags if plan.engine_slots else {}
-        check_server_flags(used, self.config.unset_server_flags)
+        groups = [each.flags for each in engine_groups(self.config)] or [self.config.server_flags]
+        for flags in {repr(each): each for each in groups}.values() if plan.engine_slots else [{}]:
+            check_server_flags(flags, self.config.unset_server_flags)
         return plan
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from slimerl.checkpoint.checkpointer import Checkpointer, restore
 from slimerl.compat.rank_hooks import SlimeRankHooks
+from slimerl.config.engine_groups import model_names
 from slimerl.data.pending import PendingGroups
 from slimerl.data.source import PromptSource
 from slimerl.engine.dispatcher import Dispatcher
@@ -139,13 +140,20 @@ async def _dispatcher(
     stack.push_async_callback(dispatcher.close)
     router = serve_router(dispatcher, options.sglang_router_ip, options.sglang_router_port)
     inputs.args.sglang_router_port = await stack.enter_async_context(router)
+    frozen, routers = {engine.frozen for engine in pool.engines}, {}
+    for name in model_names(inputs.config):
+        host, port = options.sglang_router_ip, inputs.args.sglang_router_port
+        if name in frozen:
+            port = await stack.enter_async_context(serve_router(dispatcher, host, 0, name))
+        routers[name] = host, port
+    inputs.args.sglang_model_routers = routers
     return dispatcher
 
 
 async def _first_update(pool: EnginePool, colocation: Colocation, from_hf_checkpoint: bool) -> None:
     as_loaded = from_hf_checkpoint and all(engine.process for engine in pool.engines)
     await colocation.first_update(pool.engines, pool.config.weights.check_weight_update_equal, as_loaded)
-    for engine in (engine for engine in pool.engines if engine not in pool.serving()):
+    for engine in (engine for engine in pool.engines if engine not in pool.serving(engine.frozen)):
         ending = (engine.process and await engine.process.ending()) or engine.health.cause
         raise SlimerlError(f"{engine.name} did not take the first weights: it {ending}")
 

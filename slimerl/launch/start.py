@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slimerl.checkpoint.folders import Checkpoint, latest_folder, read_checkpoint
+from slimerl.checkpoint.folders import Checkpoint, holds_only_an_adapter, latest_folder, read_checkpoint
 from slimerl.config.hub import local_folder, read_architecture
 from slimerl.launch.inputs import Inputs
 from slimerl.launch.outputs import is_model_folder
@@ -79,10 +79,17 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
     if checkpoint and inputs.prompts and start.rollout_id < inputs.num_rollout:
         inputs.new_source().check_prompts(checkpoint.data_state())
     if inputs.plan.source == "replay":
-        for dump in map(config.replayed, range(start.rollout_id, inputs.num_rollout)):
-            if not Path(dump).is_file():
-                raise UsageError(f"--load-debug-rollout-data: {dump} does not exist")
+        dumps = map(config.replayed, range(start.rollout_id, inputs.num_rollout))
+        if absent := next((dump for dump in dumps if not Path(dump).is_file()), None):
+            _not_yet_written(f"--load-debug-rollout-data: {absent} does not exist", inputs)
     return start
+
+
+def _not_yet_written(problem: str, inputs: Inputs) -> None:
+    """Of what an earlier job writes. A dry run may come before that job."""
+    if not inputs.config.debug.dry_run:
+        raise UsageError(problem)
+    log.warning(f"{problem}, and the run will be refused unless it does by then")
 
 
 def lora_record(inputs: Inputs) -> dict[str, Any] | None:
@@ -111,6 +118,11 @@ def _check_lora(folder: Path, saved: dict[str, Any] | None, wanted: dict[str, An
 def _loaded(path: str | None, inputs: Inputs) -> Path | None:
     if not path:
         return None
+    if (step := inputs.config.checkpoint.ckpt_step) is not None:
+        folder = Path(os.path.abspath(path), f"iter_{step:07}")
+        if not folder.exists():
+            _not_yet_written(f"--ckpt-step {step}: {folder} does not exist", inputs)
+        return latest_folder(folder)
     if is_model_folder(Path(path)):
         return _weights("--load", path, inputs)
     if not (found := latest_folder(Path(os.path.abspath(path)))):
@@ -122,7 +134,7 @@ def _weights(option: str, path: str, inputs: Inputs, same_shape: bool = True) ->
     folder = local_folder(path, weights=not inputs.config.debug.dry_run)
     if not (folder / "config.json").exists():
         if found := latest_folder(folder):
-            if (ours := read_checkpoint(found)) and ours.lora:
+            if holds_only_an_adapter(found):
                 raise UsageError(f"{option} {path} holds only an adapter; give a --save-hf export of it")
             return found
         raise UsageError(f"{option} {path} holds neither a Hugging Face nor a Megatron checkpoint")

@@ -138,4 +138,4 @@ class Colocation:
         if self.weights and self._takes_probes:
             with self.watch("update_weights"):
                 await dispatcher.pool.call_each(current, lambda engine: take_probes(dispatcher, engine))
-        dispatcher.pool.admit(current)
+        dispatcher.pool.admit([*current, *(engine for engine in engines if engine.frozen)])

@@ -1,5 +1,7 @@
 """The part of planning that decides how the engines start and get their weights."""
 
+from slimerl.config.architecture import Architecture
+from slimerl.config.engine_groups import EngineGroup
 from slimerl.config.flags import Flags
 from slimerl.config.training_sets import length_limits
 from slimerl.plan.engine_support import unsupported_field, unsupported_settings
@@ -17,46 +19,35 @@ DETERMINISTIC = {"enable-deterministic-inference", "rl-on-policy-target"}
 
 
 def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, Memory]) -> GenerationPlan:
-    config, engines = mode.config, _engines(mode)
-    per_engine = len(engines[0].slots) or 1
-    heads, kv_heads = mode.model.heads, mode.model.kv_heads
-    flags = config.server_flags
-    splits = max(per_engine // _replicas(flags), 1) if "enable-dp-attention" in flags else per_engine
-    linear_heads = mode.model.delta_net.key_heads if mode.model.delta_net else 0
-    if heads % splits or linear_heads % splits or (kv_heads % splits and splits % kv_heads):
-        raise UsageError(f"--rollout-num-gpus-per-engine {per_engine} does not divide the model's heads")
-    if mode.single_gpu and per_engine > 1:
-        raise UsageError("--debug-single-gpu needs --rollout-num-gpus-per-engine 1")
+    config, offload = mode.config, mode.takes_turns and mode.config.cluster.offload_rollout is not False
     if problem := unsupported_field(mode.model):
         raise UsageError(problem)
-    if mode.layout.engines:
-        _check_server_flags(mode, engines[0].transport)
-
-    offload = mode.takes_turns and config.cluster.offload_rollout is not False
-    ours: Flags = {"enable-memory-saver": ()} if offload else {}
-    if trainer and trainer.lora and not trainer.lora.merges:
-        ours |= lora_flags(mode, trainer.lora, offload)
-    elif trainer and (mode.model.quantised or not config.weights.check_weight_update_equal):
-        ours["load-format"] = ("dummy",)  # the trainer sends the weights, so they are read from disk once
-    if trainer and mode.model.quantised:
+    if trainer and mode.model.quantised and not mode.external:
         mode.notes.add(f"the {mode.model.quantised} checkpoint is trained, sampled and exported unquantised")
-        ours["json-model-override-args"] = ('{"quantization_config": null}',)
-    if trainer and mode.model.experts and mode.device == "cuda":
-        ours["moe-runner-backend"] = ("triton",)  # on a B200, SGLang would pick one that repacks the experts
-    if config.algorithm.use_rollout_routing_replay:
-        ours["enable-return-routed-experts"] = ()
-    if mode.single_gpu:
-        ours["mem-fraction-static"] = (f"{0.4 / max(len(mode.layout.engines), 1):.2f}",)
-    elif trainer and mode.takes_turns:
-        share = _memory_share(mode, trainer, memory["trainer"], offload)
-        ours["mem-fraction-static"] = (f"{share:.2f}",)
+    engines = [
+        EnginePlan(f"engine-{i}", (), x, _transport(mode, False), False) for i, x in enumerate(mode.external)
+    ]
+    for i, (slots, group) in enumerate(zip(mode.layout.engines, mode.layout.groups, strict=True)):
+        colocated, model = (
+            slots[0] in mode.layout.trainer,
+            group.frozen.architecture if group.frozen else mode.model,
+        )
+        transport = None if group.frozen else _transport(mode, colocated)
+        _check_group(mode, group, model, transport)
+        if group.frozen:
+            ours: Flags = {"enable-weights-cpu-backup": ()} if offload else {}
+        else:
+            ours = _policy_flags(mode, trainer, offload)
+        ours |= _memory_flags(mode, trainer, memory, offload)
+        flags = server_flags(group.flags, mode.device, mode.context, model, ours)
+        engines.append(EnginePlan(f"engine-{i}", slots, None, transport, colocated, flags, group.frozen))
     staleness = config.weights.max_weight_staleness
     staleness = int(mode.asynchronous) if staleness is None else staleness
     bounds_age = mode.asynchronous or config.weights.max_weight_staleness is not None
     may_lack_tokens = {"partial_rollout", "custom_generate_function_path", "rollout_function_path"}
     prompt, response = (None, None) if config.agent.name else length_limits(config)
     return GenerationPlan(
-        engines=engines,
+        engines=tuple(engines),
         offload=offload,
         start_after_trainer=mode.takes_turns or mode.single_gpu,
         staleness=staleness,
@@ -65,7 +56,6 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         remote_teacher=config.algorithm.use_opd and not config.algorithm.opd_teacher_load,
         probe_weights=bool(trainer and (staleness or config.changed() & may_lack_tokens)),
         longest_request=min(prompt + response, mode.context) if prompt and response else mode.context,
-        server_flags=server_flags(config.server_flags, mode.device, mode.context, mode.model, ours),
         environment=engine_environment(mode, offload),
     )
 
@@ -78,12 +68,49 @@ def _keeps_full(mode: Mode, bounds_age: bool) -> bool:
     return mode.config.sampling.partial_rollout and not bounds_age
 
 
-def _check_server_flags(mode: Mode, transport: Transport | None) -> None:
-    flags = mode.config.server_flags
-    settings = mode.config.server_settings() | {"device": mode.device, "dp_size": _replicas(flags)}
-    for name, reason in unsupported_settings(settings, mode.model, transport):
+def _policy_flags(mode: Mode, trainer: TrainerPlan | None, offload: bool) -> Flags:
+    config, model = mode.config, mode.model
+    flags: Flags = {"enable-return-routed-experts": ()} if config.algorithm.use_rollout_routing_replay else {}
+    if not trainer:
+        return flags
+    if trainer.lora and not trainer.lora.merges:
+        flags |= lora_flags(mode, trainer.lora, offload)
+    elif model.quantised or not config.weights.check_weight_update_equal:
+        flags["load-format"] = ("dummy",)  # the trainer sends the weights, so they are read from disk once
+    if model.quantised:
+        flags["json-model-override-args"] = ('{"quantization_config": null}',)
+    if model.experts and mode.device == "cuda":
+        flags["moe-runner-backend"] = ("triton",)  # on a B200, SGLang would pick one that repacks the experts
+    return flags
+
+
+def _memory_flags(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, Memory], offload: bool) -> Flags:
+    flags: Flags = {"enable-memory-saver": ()} if offload else {}
+    if mode.single_gpu:
+        flags["mem-fraction-static"] = (f"{0.4 / len(mode.layout.engines):.2f}",)
+    elif trainer and mode.takes_turns:
+        flags["mem-fraction-static"] = (f"{_memory_share(mode, trainer, memory['trainer'], offload):.2f}",)
+    return flags
+
+
+def _check_group(mode: Mode, group: EngineGroup, model: Architecture, transport: Transport | None) -> None:
+    flags, size = group.flags, group.per_engine
+    splits = max(size // _replicas(flags), 1) if "enable-dp-attention" in flags else size
+    linear_heads = model.delta_net.key_heads if model.delta_net else 0
+    if model.heads % splits or linear_heads % splits or (model.kv_heads % splits and splits % model.kv_heads):
+        raise UsageError(f"--rollout-num-gpus-per-engine {size} does not divide the model's heads")
+    if mode.single_gpu and size > 1:
+        raise UsageError("--debug-single-gpu needs --rollout-num-gpus-per-engine 1")
+    if group.frozen and model.vocab != mode.model.vocab:
+        raise UsageError(
+            f"--sglang-config: {group.frozen.name} has another vocabulary than the policy, whose tokenizer "
+            "serves all engines; start it with `slimerl serve`"
+        )
+    settings: dict[str, object] = {name.replace("-", "_"): " ".join(x) or True for name, x in flags.items()}
+    settings |= {"device": mode.device, "dp_size": _replicas(flags)}
+    for name, reason in unsupported_settings(settings, model, transport):
         raise UsageError(f"--sglang-{name.replace('_', '-')} {settings[name]} cannot work: {reason}")
-    if transport and mode.model.experts and flags.get("moe-runner-backend") == ("auto",):
+    if transport and model.experts and flags.get("moe-runner-backend") == ("auto",):
         raise UsageError("--sglang-moe-runner-backend auto may pick one that repacks the experts; use triton")
     if mode.device == "cpu" and (seeded := flags.keys() & DETERMINISTIC):
         raise UsageError(f"--sglang-{min(seeded)} needs a GPU")
@@ -93,16 +120,6 @@ def _check_server_flags(mode: Mode, transport: Transport | None) -> None:
 
 def _replicas(flags: Flags) -> int:
     return whole_number(flags, "dp-size") or whole_number(flags, "data-parallel-size") or 1
-
-
-def _engines(mode: Mode) -> tuple[EnginePlan, ...]:
-    engines = []
-    for i, address in enumerate(mode.external):
-        engines.append(EnginePlan(f"engine-{i}", (), address, _transport(mode, False), False))
-    for i, slots in enumerate(mode.layout.engines):
-        colocated = slots[0] in mode.layout.trainer
-        engines.append(EnginePlan(f"engine-{i}", slots, None, _transport(mode, colocated), colocated))
-    return tuple(engines)
 
 
 def _transport(mode: Mode, colocated: bool) -> Transport | None:

@@ -1,10 +1,12 @@
 """The part of planning that counts devices, and gives each role its slots."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from slimerl.config.architecture import Architecture
+from slimerl.config.engine_groups import EngineGroup, engine_groups
 from slimerl.config.options import Config
 from slimerl.config.options.training import ParallelOptions
 from slimerl.plan.hardware import Hardware
@@ -18,6 +20,7 @@ class Layout:
     trainer: tuple[Slot, ...]
     engines: tuple[tuple[Slot, ...], ...]
     colocated: bool
+    groups: tuple[EngineGroup, ...] = ()  # by engine
 
 
 class _Counts(NamedTuple):
@@ -29,16 +32,29 @@ class _Counts(NamedTuple):
 
 
 def _count(
-    config: Config, hardware: Hardware, device: Device, trainer: bool, engines: bool, asynchronous: bool
+    config: Config,
+    hardware: Hardware,
+    device: Device,
+    trainer: bool,
+    groups: list[EngineGroup] | None,
+    asynchronous: bool,
 ) -> _Counts:
-    """Fills in the sizes that the flags leave open."""
+    """Fills in the sizes that the flags leave open. `groups` is None if we start no engine."""
     cluster, per_engine = config.cluster, config.cluster.rollout_num_gpus_per_engine
     # Only real GPUs are there to be used up. Otherwise each role gets the least that it needs.
     present = hardware.gpus if device == "cuda" and not config.debug.debug_single_gpu else 0
     node = cluster.num_gpus_per_node or (hardware.largest.gpus if present else 0)
     nodes = cluster.actor_num_nodes
     ranks = nodes * (cluster.actor_num_gpus_per_node or 0) if trainer else 0
+    engines = groups is not None
     rollout = cluster.rollout_num_gpus if engines else 0
+    if groups:
+        total, per_engine = sum(each.gpus for each in groups), 1
+        if rollout not in (None, total):
+            raise UsageError(
+                f"--rollout-num-gpus is {rollout}, but the groups of --sglang-config have {total}"
+            )
+        rollout = total
 
     may_share = rollout is None and not asynchronous and present > 0
     none_left = not ranks or present - ranks < per_engine
@@ -65,7 +81,8 @@ def lay_out(
 ) -> Layout:
     """`engines` says whether we start any of our own."""
     cluster, per_engine = config.cluster, config.cluster.rollout_num_gpus_per_engine
-    node, nodes, ranks, rollout, colocated = _count(config, hardware, device, trainer, engines, asynchronous)
+    groups = engine_groups(config) if engines else None
+    node, nodes, ranks, rollout, colocated = _count(config, hardware, device, trainer, groups, asynchronous)
     per_node = ranks // nodes
     if per_node % config.parallel.tensor_model_parallel_size:
         raise UsageError(
@@ -74,22 +91,32 @@ def lay_out(
         )
     bundles = [per_node] * nodes if trainer else []
     trainer_slots = tuple(Slot(rank // per_node, rank % per_node) for rank in range(ranks))
-    shared = min(ranks, rollout) if colocated else 0
-    if shared and (shared % per_engine or (per_node % per_engine and per_engine % per_node)):
-        raise UsageError(
-            f"colocated engines of --rollout-num-gpus-per-engine {per_engine} do not tile "
-            f"the trainer's {nodes} x {per_node} GPUs"
-        )
-    engine_slots = [trainer_slots[start : start + per_engine] for start in range(0, shared, per_engine)]
-    part = min(per_engine, cluster.num_gpus_per_node or (node if hardware.shared else 0) or per_engine)
-    if rollout > shared and per_engine % part:
-        raise UsageError(
-            f"--rollout-num-gpus-per-engine {per_engine} cannot be spread evenly over nodes of {part} GPUs"
-        )
-    for _ in range((rollout - shared) // per_engine):
-        engine_slots.append(tuple(Slot(len(bundles) + i // part, i % part) for i in range(per_engine)))
-        bundles += [part] * (per_engine // part)
-    return Layout(tuple(bundles), trainer_slots, tuple(engine_slots), colocated)
+    shared, start, placed = min(ranks, rollout) if colocated else 0, 0, []
+    widest = cluster.num_gpus_per_node or (node if hardware.shared else 0)
+    for group in groups or [EngineGroup(rollout, per_engine, config.server_flags)]:
+        size = group.per_engine
+        for _ in range(group.gpus // size):
+            if start < shared:
+                slots = trainer_slots[start : start + size]
+                parts = Counter(slot.bundle for slot in slots).values()
+                if len(slots) < size or (len(parts) > 1 and min(parts) < per_node):
+                    raise UsageError(
+                        f"colocated engines of --rollout-num-gpus-per-engine {size} do not tile "
+                        f"the trainer's {nodes} x {per_node} GPUs"
+                    )
+            elif size % (part := min(size, widest or size)):
+                raise UsageError(
+                    f"--rollout-num-gpus-per-engine {size} cannot be spread evenly over nodes of {part} GPUs"
+                )
+            else:
+                slots = tuple(Slot(len(bundles) + i // part, i % part) for i in range(size))
+                bundles += [part] * (size // part)
+            placed += [] if group.placeholder else [(slots, group)]
+            start += size
+    placed.sort(key=lambda each: bool(each[1].frozen))  # the policy's come first
+    return Layout(
+        tuple(bundles), trainer_slots, tuple(x for x, _ in placed), colocated, tuple(x for _, x in placed)
+    )
 
 
 def replica_size(parallel: ParallelOptions) -> int:

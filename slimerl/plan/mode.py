@@ -49,7 +49,7 @@ OF_TRAINER = (
     "keep_zero_advantage_samples update_weight_transport update_weight_buffer_size update_weight_disk_dir "
     "update_weight_disk_keep_files custom_update_weight_post_write_path check_weight_update_equal "
     "max_logprob_gap disable_weights_backuper train_env_vars max_restarts trainer_timeout profile "
-    "disable_head_start"
+    "disable_head_start ci_save_grad_norm ci_load_grad_norm"
 )
 
 
@@ -58,7 +58,7 @@ class Notes:
         self.lines, self._unexplained = list(config.notes), config.changed()
 
     def add(self, line: str) -> None:
-        self.lines.append(line)
+        self.lines += [] if line in self.lines else [line]
 
     def unused(self, reason: str, names: str, but: set[str] | None = None) -> None:
         """Says so of those that the user set, each at most once."""

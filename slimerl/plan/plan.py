@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from slimerl.config.architecture import Architecture
+from slimerl.config.engine_groups import FrozenModel
 from slimerl.config.options import Config
 from slimerl.config.options.training import ParallelOptions
 from slimerl.types.hooks import RankHooks
@@ -104,6 +105,8 @@ class EnginePlan:
     address: str | None  # of an external one
     transport: Transport | None  # None: there is no trainer, and it keeps the weights it has
     colocated: bool  # it runs on the trainer's devices
+    server_flags: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    frozen: FrozenModel | None = None  # that it serves in place of the policy
 
 
 @dataclass(frozen=True)
@@ -117,12 +120,11 @@ class GenerationPlan:
     remote_teacher: bool
     probe_weights: bool  # a rollout may hold no token that the current weights sampled
     longest_request: int  # tokens that an engine's context must hold
-    server_flags: dict[str, tuple[str, ...]]
     environment: Environment
 
     @property
     def devices(self) -> int:
-        return sum(len(engine.slots) or 1 for engine in self.engines)
+        return sum(len(engine.slots) or 1 for engine in self.engines if not engine.frozen)
 
 
 @dataclass(frozen=True)

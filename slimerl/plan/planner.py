@@ -24,7 +24,7 @@ def make_plan(config: Config, model: Architecture, hardware: Hardware, asynchron
     trainer = plan_trainer(mode) if layout.trainer else None
     memory = {"trainer": memory_of(mode, trainer)} if trainer else {}
     if layout.engines:
-        memory["engine"] = engine_memory(model, mode.device, len(layout.engines[0]), context)
+        memory["engine"] = engine_memory(model, mode.device, min(map(len, layout.engines)), context)
     generation = plan_generation(mode, trainer, memory) if mode.source == "engines" else None
     warnings = memory_warnings(memory, trainer, generation, mode.device, hardware, mode.longest_sample)
     if trainer:

@@ -21,6 +21,7 @@ from slimerl.tracking.run_logger import RunLogger
 from slimerl.trainer.gap import check_gap, current_targets, gap_metric
 from slimerl.trainer.head_start import HeadStart
 from slimerl.trainer.meter import POLICY_STEP, PassMeter
+from slimerl.trainer.saved_norms import save_or_compare
 from slimerl.types.batch import Metrics, PartWatcher, Progress, RolloutBatch, Sequence, Shares
 from slimerl.types.errors import log
 from slimerl.types.hooks import Hooks
@@ -241,6 +242,7 @@ class _RolloutTraining:
 
     async def _train_policy(self, part: TrainStep, first: bool) -> Metrics:
         result = await self._optimizer_step("policy", part, POLICY_STEP, first)
+        save_or_compare(result.stats["grad_norm"], part.step, self.config.debug)
         share = _weight(part.computed) / _weight(part.batch.sequences)
         means = {name: result.sums[name] / share for name in DIAGNOSTICS if name in result.sums}
         return result.sums | means | result.stats

@@ -39,7 +39,9 @@ class WeightUpdater:
 
     async def push(self, engines: list[Engine], version: int) -> None:
         """The engines must be idle. One that fails is marked dead, and the others go on."""
-        lives = {engine: engine.client for engine in engines}
+        lives = {engine: engine.client for engine in engines if not engine.frozen}
+        if not lives:
+            return
         if adapter := self.pool.plan.adapter:
             await self._as_an_adapter(lives, adapter)
         elif self.options.update_weight_transport == "disk":
@@ -57,6 +59,7 @@ class WeightUpdater:
     async def check(self, engines: list[Engine], version: int, as_loaded: bool) -> None:
         """Engines that have just loaded the trainer's checkpoint themselves are an independent reference.
         Otherwise the reference is a first update, and the check is that a second one restores everything."""
+        engines = [engine for engine in engines if not engine.frozen]
         if not as_loaded:
             await self.push(engines, version)
         for action in ("snapshot", "reset_tensors", "compare"):

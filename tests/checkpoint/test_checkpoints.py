@@ -229,6 +229,37 @@ def test_a_resume_takes_each_role_from_its_folder(start, tmp_path):
         start(flags)
 
 
+def test_an_earlier_checkpoint_can_be_chosen(start, tmp_path):
+    for rollout_id in (1, 3):
+        save(tmp_path / "saved", rollout_id, keep=None)
+    assert start(f"--load {tmp_path}/saved --ckpt-step 1").rollout_id == 2
+
+
+@pytest.mark.parametrize("flags", ["--load saved --ckpt-step 2", "--load-debug-rollout-data {rollout_id}.pt"])
+def test_what_an_earlier_job_writes_may_be_absent_only_in_a_dry_run(start, flags, caplog):
+    with pytest.raises(UsageError, match="does not exist"):
+        start(flags)
+    assert start(f"{flags} --dry-run").rollout_id == 0 and "does not exist" in caplog.text
+
+
+def test_an_adapter_and_a_whole_model_are_never_taken_for_each_other(start, tmp_path, caplog):
+    save(whole := tmp_path / "whole", 3)
+    flags = "--lora-rank 2 --lora-alpha 2 --lora-target-modules q_proj"
+    folder, record = folders.begin(adapter := tmp_path / "adapter", 3), {"flags": flags, "base": "elsewhere"}
+    (folder / ".metadata").touch()
+    folders.commit(Checkpoint(folder, 3, 6, "run", lora=record), {}, None)
+    found = start(f"--load {adapter} {flags}")
+    assert (found.rollout_id, found.base) == (4, tmp_path / "model") and "trained on elsewhere" in caplog.text
+    for given, message in (
+        (f"--load {whole} {flags}", "give it as --ref-load"),
+        (f"--load {adapter}", f"resumes only with {flags}"),
+        (f"--load {adapter} {flags} --lora-alpha 4", f"resumes only with {flags}"),
+        (f"--ref-load {adapter}", "holds only an adapter"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            start(given)
+
+
 @pytest.mark.parametrize("option", ["--load", "--ref-load"])
 def test_slimes_folder_gives_its_weights_only(start, tmp_path, option):
     (folder := tmp_path / "slime" / "release").mkdir(parents=True)

@@ -120,7 +120,7 @@ def test_a_flag_has_one_meaning():
 
 def test_advice_names_flags_that_exist():
     advice = " ".join(generate_docs.describe(rule)[1] for rule in SLIME_FLAGS.values())
-    assert set(re.findall(r"--([\w-]+)", advice)) - OURS == {"sglang-X"}
+    assert set(re.findall(r"--([\w-]+)", advice)) <= OURS
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_the_default_evaluation_stays_beside_another_rollout_function():
         ("--fp8-format e4m3", "--fp8-format is not supported"),
         ("--critic-num-nodes 1", "--critic-lr"),
         ("--slime-router-middleware-paths a.b", "--custom-generate-function-path"),
-        ("--sglang-config engines.yaml", "all engines are alike"),
+        ("--prefill-num-servers 1", "both prefill and decode"),
         ("--spec slime_plugins.models.qwen3_next get_qwen3_next_spec", "families"),
         ("--custom-advantage-function-path a.b", "--rollout-data-postprocess-path"),
         ("--rollout-function-path slime.rollout.sft_rollout.generate_rollout", "needs --loss-type sft_loss"),

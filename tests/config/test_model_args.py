@@ -1,3 +1,4 @@
+import json
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from slimerl.config.model_args import check_model_args, model_args_script
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import describe
 from tests import tiny
+from tests.compat.test_launches import LAUNCHES
 
 SCRIPTS = Path(__file__).parents[2] / "scripts" / "models"
 PARAMETERS = {  # as published, with tied embeddings counted once
@@ -38,6 +40,22 @@ PARAMETERS = {  # as published, with tied embeddings counted once
     "smollm2-360M": 361_821_120,
     "smollm2-1.7B": 1_711_376_384,
 }
+FROM_SLIME = {  # and the launch script of slime's whose config.json gives each
+    "qwen3.5-0.8B": "qwen3.5_0.8B",
+    "qwen3.5-9B": "qwen3.5-9B",
+    "qwen3.5-27B": "qwen3.5-27B",
+    "qwen3.5-35B-A3B": "qwen36_35b",
+    "glm4-9B": "glm4_9B",
+    "glm4.5-355B-A32B": "355B",
+    "glm4.7-30B-A3B": "run-glm4.7-30B-A3B.sh",
+    "moonlight": "moonlight",
+    "deepseek-v3": "deepseek-r1",
+    "kimi-k2": "kimi-k2-Instruct",
+}
+GPT_OSS = {
+    "gpt-oss-20B": (24, 32, 20.91e9),
+    "gpt-oss-120B": (36, 128, 116.83e9),
+}  # layers, experts, parameters
 SMOLLM2 = {  # from the Instruct checkpoints' config.json
     "135M": {
         "num_hidden_layers": 30,
@@ -64,7 +82,9 @@ def moe(tmp_path):
     return read_architecture(tiny.config_only(tmp_path, "qwen3_moe", num_hidden_layers=3))
 
 
-@pytest.mark.parametrize("name", sorted({*PARAMETERS, *(path.stem for path in SCRIPTS.iterdir())}))
+@pytest.mark.parametrize(
+    "name", sorted({*PARAMETERS, *(path.stem for path in SCRIPTS.iterdir())} - {*FROM_SLIME, *GPT_OSS})
+)
 def test_a_script_gives_the_published_parameter_count(name):
     flags = model_flags((SCRIPTS / f"{name}.sh").read_text())
     size = {key: int(words[0]) for key, words in flags.items() if words and words[0].isdigit()}
@@ -78,6 +98,37 @@ def test_a_script_gives_the_published_parameter_count(name):
         layer += 3 * hidden * size["ffn-hidden-size"]
     embeddings = size["vocab-size"] * hidden * (1 + ("untie-embeddings-and-output-weights" in flags))
     assert size["num-layers"] * layer + embeddings + hidden == PARAMETERS[name]
+
+
+def from_slime(name):
+    job = next(
+        job for job in map(json.loads, LAUNCHES.read_text().splitlines()) if FROM_SLIME[name] in job["script"]
+    )
+    config = job["files"]["model/config.json"]
+    return describe(json.loads(config) if isinstance(config, str) else config)
+
+
+def gpt_oss(name):
+    sizes = {
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_attention_heads": 64,
+        "num_experts_per_tok": 4,
+    }
+    sizes |= {"model_type": "gpt_oss", "vocab_size": 201088, "max_position_embeddings": 131072}
+    return describe(sizes | {"num_hidden_layers": GPT_OSS[name][0], "num_local_experts": GPT_OSS[name][1]})
+
+
+@pytest.mark.skipif(not LAUNCHES.exists(), reason="slime's launches are absent")
+@pytest.mark.parametrize("name", FROM_SLIME)
+def test_a_script_describes_the_model_of_slimes_launch(name):
+    assert (SCRIPTS / f"{name}.sh").read_text() == model_args_script(from_slime(name))
+
+
+@pytest.mark.parametrize("name", GPT_OSS)
+def test_gpt_oss_has_the_published_size(name):
+    assert (SCRIPTS / f"{name}.sh").read_text() == model_args_script(gpt_oss(name))
+    assert gpt_oss(name).parameters == pytest.approx(GPT_OSS[name][2], rel=1e-3)
 
 
 @pytest.mark.parametrize("size", SMOLLM2)

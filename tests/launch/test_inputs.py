@@ -52,7 +52,6 @@ def dry_run(tmp_path, monkeypatch):
         ("--eval-prompt-data a rows.jsonl --eval-max-context-len 999", {}, "above the model's 512"),
         ("", {"rows.jsonl": '{"input": "a", "metadata": {"rm_type": "maths"}}'}, "did you mean math"),
         ("--rm-type remote_rm", {}, "needs an --rm-url"),
-        ("--load-debug-rollout-data {rollout_id}.pt", {}, "0.pt does not exist"),
         ("--ref-load model/config.json", {}, "config.json"),
         ("--config c.yaml", {"c.yaml": "use_kl_los: false"}, "did you mean --use-kl-loss"),
         ("--config c.yaml", {"c.yaml": "use_kl_los: null"}, "did you mean --use-kl-loss"),

@@ -69,8 +69,10 @@ def test_offloading_and_ipc_get_ordinary_segments(flags, ordinary):
 
 
 def test_experts_get_a_runner_that_takes_updates():
-    assert plan_of("", machines(1), "qwen3_moe").generation.server_flags["moe-runner-backend"] == ("triton",)
-    assert "moe-runner-backend" not in plan_of("", machines(1)).generation.server_flags
+    assert plan_of("", machines(1), "qwen3_moe").generation.engines[0].server_flags["moe-runner-backend"] == (
+        "triton",
+    )
+    assert "moe-runner-backend" not in plan_of("", machines(1)).generation.engines[0].server_flags
 
 
 @pytest.mark.parametrize(
@@ -107,13 +109,16 @@ def test_a_server_flag_that_cannot_work_is_refused(flags, message):
     ],
 )
 def test_one_that_can_reaches_the_server(flags):
-    assert flags.split()[0].removeprefix("--sglang-") in plan_of(flags, machines(2)).generation.server_flags
+    assert (
+        flags.split()[0].removeprefix("--sglang-")
+        in plan_of(flags, machines(2)).generation.engines[0].server_flags
+    )
 
 
 def test_an_engine_is_told_the_context_that_yarn_gives():
     config = SIZES | {"model_type": "llama", "max_position_embeddings": 128, "rope_scaling": YARN}
     generation = plan_for(config).generation
-    assert generation.server_flags["context-length"] == ("520",)
+    assert generation.engines[0].server_flags["context-length"] == ("520",)
     assert generation.environment.variables["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] == "1"
     assert plan_for(config, "--sglang-context-length 300").max_context == 300
 

@@ -123,9 +123,11 @@ def check_invariants(plan, config, asynchronous):
     assert not (asynchronous and any(engine.colocated for engine in engines))
     if generation:
         assert takes_turns or not generation.offload
-        assert generation.offload == ("enable-memory-saver" in generation.server_flags)
-        assert trainer or "load-format" not in generation.server_flags  # nobody would send the weights
-        assert 0 < float(generation.server_flags.get("mem-fraction-static", [0.5])[0]) < 1
+        assert generation.offload == ("enable-memory-saver" in generation.engines[0].server_flags)
+        assert (
+            trainer or "load-format" not in generation.engines[0].server_flags
+        )  # nobody would send the weights
+        assert 0 < float(generation.engines[0].server_flags.get("mem-fraction-static", [0.5])[0]) < 1
         assert asynchronous or not generation.staleness
         if served and config.cluster.rollout_num_gpus is not None:
             assert len(served) == config.cluster.rollout_num_gpus

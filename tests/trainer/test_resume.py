@@ -6,6 +6,7 @@ import pytest
 
 from slimerl.checkpoint.folders import latest_folder, read_checkpoint
 from slimerl.data.dumps import load_dump
+from slimerl.types.errors import SlimerlError
 from tests import oracle, ranks
 from tests.ranks import CP, EP, PP, TP
 from tests.trainer import papers
@@ -89,3 +90,15 @@ def test_files_of_every_format_version_still_load(tmp_path, version):
     ranks.train(FIXTURES / "model", "", [samples], tmp_path, resume=checkpoint.folder, first=1)
     trained, _ = oracle.grpo(FIXTURES / "model", [samples, samples])
     assert oracle.weight_error(trained, tmp_path) < 1e-4
+
+
+def test_a_saved_gradient_norm_holds_another_layout_to_it(tiny_model, tmp_path):
+    model, pattern = tiny_model(), tmp_path / "norm-{rollout_id}.pt"
+    ranks.train(model, f"--ci-save-grad-norm {pattern}", ROLLOUTS)
+    assert len(ranks.train(model, f"--ci-load-grad-norm {pattern} {TP}", ROLLOUTS)) == 2
+    with pytest.raises(SlimerlError, match="step 0 has a norm of"):
+        ranks.train(model, f"--ci-load-grad-norm {pattern}", ROLLOUTS[::-1])
+    (tmp_path / "norm-0.pt").write_text("the user's")
+    with pytest.raises(SlimerlError, match="holds no gradient norm"):
+        ranks.train(model, f"--ci-save-grad-norm {pattern}", ROLLOUTS)
+    assert (tmp_path / "norm-0.pt").read_text() == "the user's"

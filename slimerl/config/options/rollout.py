@@ -176,6 +176,8 @@ class EngineOptions(Options):
     """host:port of running engines, used in place of our own. Their key is read from SLIMERL_ENGINE_KEY."""
     sglang_server_concurrency: Positive = 512
     """Requests in flight on one engine."""
+    sglang_config: PathText | None = None
+    """YAML file of groups of engines, each with its own size and server options, or a frozen model."""
     sglang_router_ip: str = "127.0.0.1"
     """Where plug-ins reach /generate."""
     sglang_router_port: Count = 0

@@ -158,5 +158,9 @@ class DebugOptions(Options):
     """File for each rollout's samples. Contains {rollout_id}."""
     load_debug_rollout_data: PathText | None = None
     """Train on such files, with no engine and no prompts."""
+    ci_save_grad_norm: PathText | None = None
+    """File for the policy's gradient norm. It may contain {rollout_id} and {step_id}."""
+    ci_load_grad_norm: PathText | None = None
+    """Stop unless the norm is within 0.01, absolute or relative, of the one in such a file."""
     profile: bool = False
     """Write a torch trace of each rank's second optimizer step into the run's folder."""

@@ -224,6 +224,8 @@ class CheckpointOptions(Options):
     """Folder for checkpoints that a run can resume from."""
     load: PathText | None = None
     """Folder to resume from. A Hugging Face or slime folder gives its weights only."""
+    ckpt_step: Count | None = None
+    """Resume from the checkpoint of this rollout in --load, and not from the latest."""
     save_interval: Positive | None = None
     """Rollouts between saves and exports. Both also happen after the last rollout."""
     async_save: bool = False

@@ -58,6 +58,14 @@ class GenerateState(metaclass=_OneForEachRun):
         self._aborted = False
 
 
+def get_model_url(args: Any, model_name: str, endpoint: str = "/generate") -> str:
+    """Of a model that --sglang-config names."""
+    if model_name not in (routers := args.sglang_model_routers):
+        raise SlimerlError(f"--sglang-config has no model {model_name!r}, only {', '.join(routers)}")
+    host, port = routers[model_name]
+    return f"http://{host}:{port}{endpoint}"
+
+
 async def generate(args: Any, sample: Sample, sampling_params: dict[str, Any]) -> Sample:
     """One model turn."""
     context = _context()

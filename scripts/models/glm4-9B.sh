@@ -1,0 +1,22 @@
+MODEL_ARGS=(
+   --num-layers 40
+   --hidden-size 4096
+   --ffn-hidden-size 13696
+   --num-attention-heads 32
+   --group-query-attention
+   --num-query-groups 2
+   --kv-channels 128
+   --vocab-size 151552
+   --untie-embeddings-and-output-weights
+   --swiglu
+   --disable-bias-linear
+   --add-qkv-bias
+   --normalization RMSNorm
+   --post-self-attn-layernorm
+   --post-mlp-layernorm
+   --norm-epsilon 1e-05
+   --position-embedding-type rope
+   --rotary-base 10000
+   --rotary-percent 0.5
+   --rotary-interleaved
+)

@@ -1,0 +1,28 @@
+MODEL_ARGS=(
+   --num-layers 92
+   --hidden-size 5120
+   --ffn-hidden-size 12288
+   --num-attention-heads 96
+   --group-query-attention
+   --num-query-groups 8
+   --kv-channels 128
+   --vocab-size 151552
+   --untie-embeddings-and-output-weights
+   --swiglu
+   --disable-bias-linear
+   --add-qkv-bias
+   --qk-layernorm
+   --normalization RMSNorm
+   --norm-epsilon 1e-05
+   --position-embedding-type rope
+   --rotary-base 1000000
+   --rotary-percent 0.5
+   --num-experts 160
+   --moe-ffn-hidden-size 1536
+   --moe-router-topk 8
+   --moe-router-score-function sigmoid
+   --moe-router-enable-expert-bias
+   --moe-router-topk-scaling-factor 2.5
+   --moe-shared-expert-intermediate-size 1536
+   --moe-layer-freq '[0]*3+[1]*89'
+)

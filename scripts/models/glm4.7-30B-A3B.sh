@@ -1,0 +1,32 @@
+MODEL_ARGS=(
+   --num-layers 47
+   --hidden-size 2048
+   --ffn-hidden-size 10240
+   --num-attention-heads 20
+   --group-query-attention
+   --num-query-groups 20
+   --kv-channels 256
+   --vocab-size 154880
+   --untie-embeddings-and-output-weights
+   --swiglu
+   --disable-bias-linear
+   --qk-layernorm
+   --multi-latent-attention
+   --q-lora-rank 768
+   --kv-lora-rank 512
+   --qk-head-dim 192
+   --qk-pos-emb-head-dim 64
+   --v-head-dim 256
+   --normalization RMSNorm
+   --norm-epsilon 1e-05
+   --position-embedding-type rope
+   --rotary-base 1000000
+   --num-experts 64
+   --moe-ffn-hidden-size 1536
+   --moe-router-topk 4
+   --moe-router-score-function sigmoid
+   --moe-router-enable-expert-bias
+   --moe-router-topk-scaling-factor 1.8
+   --moe-shared-expert-intermediate-size 1536
+   --moe-layer-freq '[0]*1+[1]*46'
+)

@@ -1,0 +1,22 @@
+MODEL_ARGS=(
+   --num-layers 36
+   --hidden-size 2880
+   --ffn-hidden-size 2880
+   --num-attention-heads 64
+   --group-query-attention
+   --num-query-groups 8
+   --kv-channels 64
+   --vocab-size 201088
+   --untie-embeddings-and-output-weights
+   --swiglu
+   --add-qkv-bias
+   --normalization RMSNorm
+   --norm-epsilon 1e-05
+   --position-embedding-type rope
+   --rotary-base 150000
+   --num-experts 128
+   --moe-ffn-hidden-size 2880
+   --moe-router-topk 4
+   --moe-router-score-function softmax
+   --moe-layer-freq 1
+)

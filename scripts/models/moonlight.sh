@@ -1,0 +1,31 @@
+MODEL_ARGS=(
+   --num-layers 27
+   --hidden-size 2048
+   --ffn-hidden-size 11264
+   --num-attention-heads 16
+   --group-query-attention
+   --num-query-groups 16
+   --kv-channels 192
+   --vocab-size 163840
+   --untie-embeddings-and-output-weights
+   --swiglu
+   --disable-bias-linear
+   --qk-layernorm
+   --multi-latent-attention
+   --kv-lora-rank 512
+   --qk-head-dim 128
+   --qk-pos-emb-head-dim 64
+   --v-head-dim 128
+   --normalization RMSNorm
+   --norm-epsilon 1e-05
+   --position-embedding-type rope
+   --rotary-base 50000
+   --num-experts 64
+   --moe-ffn-hidden-size 1408
+   --moe-router-topk 6
+   --moe-router-score-function sigmoid
+   --moe-router-enable-expert-bias
+   --moe-router-topk-scaling-factor 2.446
+   --moe-shared-expert-intermediate-size 2816
+   --moe-layer-freq '[0]*1+[1]*26'
+)

@@ -1,0 +1,21 @@
+MODEL_ARGS=(
+   --num-layers 64
+   --hidden-size 5120
+   --ffn-hidden-size 17408
+   --num-attention-heads 24
+   --group-query-attention
+   --num-query-groups 4
+   --kv-channels 256
+   --vocab-size 248320
+   --untie-embeddings-and-output-weights
+   --swiglu
+   --disable-bias-linear
+   --qk-layernorm
+   --attention-output-gate
+   --normalization RMSNorm
+   --apply-layernorm-1p
+   --norm-epsilon 1e-06
+   --position-embedding-type rope
+   --rotary-base 10000000
+   --rotary-percent 0.25
+)
