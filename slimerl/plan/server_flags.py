@@ -47,7 +47,7 @@ def server_flags(user: Flags, device: Device, context: int, model: Architecture,
         if model.delta_net:  # a request takes three states, and SGLang would fill the memory with them
             flags |= {"max-running-requests": ("32",), "max-mamba-cache-size": ("128",)}
         if model.vision:
-            flags["mm-attention-backend"] = ("sdpa",)
+            flags |= {"mm-attention-backend": ("sdpa",), "disable-fast-image-processor": ()}
         if model.sinks:
             flags |= {"attention-backend": ("torch_native",), "disable-hybrid-swa-memory": ()}
             flags["moe-runner-backend"] = ("triton",)  # its default would store the experts transposed

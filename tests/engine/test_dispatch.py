@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from slimerl.config.architecture import Vision
 from slimerl.engine import balancing, dispatcher
 from slimerl.engine.reply import Reply
 from slimerl.types.errors import EngineRefused, SlimerlError
@@ -268,3 +270,29 @@ async def test_a_response_ends_where_the_context_does(stack):
         for sample in (await run.manager.sample(0)).samples:
             assert (len(sample.tokens), sample.status.value) == (22, "truncated")
             assert sample.response == decode(sample.tokens[19:])
+
+
+@in_a_loop
+@pytest.mark.parametrize(("sampled", "length"), [("abcdefgh", 8), ("abc#efgh", 5)])
+async def test_a_request_with_an_image_goes_on_unless_the_model_wrote_an_image_token(stack, sampled, length):
+    def seeing(plan):
+        return replace(plan, model=replace(plan.model, vision=Vision(*encode("[#]%"), (1, 1, 1), 0)))
+
+    async with stack(edit_plan=seeing) as run:
+        run.engine.next_token = says(sampled)
+        run.engine.hold = lambda job: len(job.tokens) == 5 and run.engine.version == "0"
+        request = {
+            "input_ids": encode("[#]:"),
+            "images": [{"png": "AA", "start": 1, "rows": 1, "columns": 1}],
+        }
+        reply = asyncio.ensure_future(
+            run.dispatcher.generate(request | {"sampling_params": {"max_new_tokens": 8}})
+        )
+        await until(lambda: run.engine.held)
+        await run.update_weights(1)
+        assert (await reply)["text"] == sampled[:length]
+        assert {tuple(each["image_data"]) for each in run.engine.requests} == {("data:image/png;base64,AA",)}
+
+        request = {"input_ids": encode("[##]:"), "images": [request["images"][0] | {"columns": 2}]}
+        with pytest.raises(EngineRefused, match="makes 4 tokens of a prompt with images, and we 5"):
+            await run.dispatcher.generate(request | {"sampling_params": {"max_new_tokens": 1}})
