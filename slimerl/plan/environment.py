@@ -11,13 +11,17 @@ ENGINE_DEFAULTS = {
     # and if its count of the KV pool slips. Both now only warn.
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0",
 }
+# glibc would hand each large tensor back to the kernel, and a long micro-batch would fault it in again.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}
 NVLINK_BETWEEN_NODES = ("GB200", "GB300")
 
 
 def trainer_environment(mode: Mode, offload: bool) -> Environment:
     variables = {"OMP_NUM_THREADS": str(mode.threads(len(mode.layout.trainer)))}
     if mode.device == "cpu":
-        return Environment(variables | ON_A_CPU | mode.config.cluster.train_env_vars)
+        return Environment(
+            variables | ON_A_CPU | mode.config.cluster.train_env_vars, defaults=KEEP_FREED_MEMORY
+        )
     return Environment(
         variables | mode.config.cluster.train_env_vars | _nccl_variables(mode),
         memory_saver=offload,
