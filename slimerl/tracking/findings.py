@@ -105,9 +105,11 @@ def _signal(curves: Curves) -> Iterator[Finding]:
         return
     for match in curves.matching("rollout/source/(.+)/zero_std_ratio"):
         if (share := curves.late(match[0])) > 0.9:
+            solved = curves.late(f"rollout/source/{match[1]}/reward") > 0.5
+            advice = "The model solves them, so" if solved else "Check their reward, or"
             yield Finding(
                 f"In {share:.0%} of the recent groups of {match[1]} all rewards are equal.",
-                "Check that set's reward, or lower its weight in --data-config.",
+                f"{advice} give them a smaller share, as with a weight in --data-config.",
             )
 
 

@@ -54,7 +54,11 @@ EPISODES = {"rollout__episode__calls": line(10), "rollout__episode__branches": l
             {"rollout__zero_std_ratio": line(1), "rollout__raw_reward": line(0)},
             "mean reward is 0.*--n-samples",
         ),
-        ({"rollout__source__code__zero_std_ratio": line(1)}, "groups of code"),
+        ({"rollout__source__code__zero_std_ratio": line(1)}, "groups of code.*Check their reward"),
+        (
+            {"rollout__source__a__zero_std_ratio": line(1), "rollout__source__a__reward": line(1)},
+            "groups of a.*solves",
+        ),
         ({"rollout__raw_reward": line(0.4, noise=0.05)}, "within its noise.*Raise --lr"),
         ({"rollout__raw_reward": [0.8] * 30 + [0.1] * 10}, "fell from 0.8 to 0.1.*Lower --lr"),
         ({"eval__a": [0.2, 0.6, 0.3]}, "rose, but eval/a fell from 0.6 to 0.3"),
