@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,6 +36,17 @@ def _train(argv: list[str], program: str, asynchronous: bool) -> None:
         print(help_text(program))
         sys.exit(0 if argv else 2)
     api.train(argv, asynchronous=asynchronous)
+
+
+def plan(argv: list[str]) -> None:
+    """List the layouts that fit a job, the best first. It takes the job's flags."""
+    parser = _parser("plan")
+    parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="of one GPU; default: this machine's")
+    parser.add_argument("--asynchronous", action="store_true", help="the job is train-async")
+    known, rest = parser.parse_known_args(argv)
+    from slimerl.launch.list_layouts import list_layouts
+
+    list_layouts(rest, known.gpu_memory, known.asynchronous)
 
 
 def serve(argv: list[str]) -> None:
@@ -96,13 +108,14 @@ def inspect(argv: list[str]) -> None:
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
     command.__name__.replace("_", "-"): command
-    for command in (train, train_async, serve, doctor, model_args, report, inspect)
+    for command in (train, train_async, plan, serve, doctor, model_args, report, inspect)
 }
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("slimerl", description="Reinforcement learning for language models.")
+    parser.add_argument("--version", action="version", version=f"slimerl {version('slimerl')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         commands.add_parser(name, help=command.__doc__)

@@ -1,5 +1,6 @@
 """The independent reference: transformers in fp32, one sample at a time."""
 
+import itertools
 import json
 import random
 from collections import defaultdict
@@ -52,6 +53,12 @@ def log_probs(model, sample, temperature=1.0):
     temperature = (sample.sampling_params or {}).get("temperature", temperature)
     logits = images.logits(model, sample) if sample.images else model(tokens[None]).logits
     logits = logits[0, -sample.response_length - 1 : -1] / temperature
+    if offsets := sample.rollout_top_p_token_offsets:
+        barred = torch.zeros_like(logits, dtype=torch.bool)
+        for row, (start, stop) in zip(barred, itertools.pairwise(offsets), strict=False):
+            row[:] = stop > start
+            row[sample.rollout_top_p_token_ids[start:stop]] = False
+        logits = logits.masked_fill(barred, -torch.inf)
     distribution = torch.distributions.Categorical(logits=logits)
     mask = torch.tensor(sample.loss_mask).bool()
     return distribution.log_prob(tokens[-sample.response_length :])[mask], distribution.entropy()[mask]

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from slimerl_megatron.device import add_product, fused
+from slimerl.types.batch import SamplingMasks
+from slimerl_megatron.device import add_product, fused, upload
+
+NEVER = -1e9  # a logit. It is finite, since it is multiplied by its probability of 0
 
 # The loss's gradients for a chunk's log-probs and entropies, given the chunk and those.
 type Upstream = Callable[[slice, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -20,6 +24,7 @@ class Head:
     vocab: int
     temperature: float | Tensor  # for all labels, or [labels]
     chunk: int
+    masks: SamplingMasks | None = None  # by label
 
     @torch.no_grad()
     def __call__(
@@ -40,6 +45,8 @@ class Head:
             part = slice(start, start + self.chunk)
             states, targets = hidden[rows[part]], labels[part] - first
             logits = states @ weight.T
+            if self.masks:
+                _truncate(logits, self.masks, part, first)
             scale = scales[part, None] if isinstance(scales, Tensor) else scales
             norm, mean, picked = _combine(_statistics(logits, targets, scale=scale), group)
             log_probs[part], entropy[part] = picked - norm, norm - mean
@@ -51,6 +58,16 @@ class Head:
                     add_product(self.weight.main_grad[: len(weight)], logits.T, states)  # type: ignore[attr-defined]
             del logits
         return log_probs, entropy, grad_hidden
+
+
+def _truncate(logits: Tensor, masks: SamplingMasks, part: slice, first: int) -> None:
+    """Leaves a probability only to the tokens that the engine could draw. `first` is this rank's first id."""
+    sizes = masks.sizes[part]
+    ids = masks.ids[masks.sizes[: part.start].sum() :][: sizes.sum()] - first
+    here = (ids >= 0) & (ids < logits.shape[1])
+    kept = tuple(upload(x[here], logits.device) for x in (np.repeat(np.arange(len(sizes)), sizes), ids))
+    values = logits[kept]
+    logits.index_fill_(0, upload(np.flatnonzero(sizes), logits.device), NEVER)[kept] = values
 
 
 @fused

@@ -95,7 +95,8 @@ class Objectives:
         weight = network.shared_embedding_or_output_weight() if tied else network.output_layer.weight
         own = batch.temperatures(self.temperature) if self.temperature else None
         temperature = (self.temperature or 1.0) if own is None else own
-        return Head(weight, self.vocab, temperature, config.batch.log_probs_chunk_size)
+        masks = batch.sampling_masks() if self.temperature else None
+        return Head(weight, self.vocab, temperature, config.batch.log_probs_chunk_size, masks)
 
     def _all_tokens(self, hidden: Tensor, sum_gradients: bool = True) -> Tensor:
         """[tokens, hidden], the same on all TP ranks."""

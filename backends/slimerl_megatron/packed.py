@@ -14,7 +14,7 @@ from slimerl.batching.chunks import Chunks, cut_into_chunks
 from slimerl.batching.tree import build_tree
 from slimerl.config.architecture import Architecture
 from slimerl.plan.plan import TrainerPlan
-from slimerl.types.batch import MicroBatch
+from slimerl.types.batch import MicroBatch, SamplingMasks
 from slimerl.types.errors import UsageError
 from slimerl_megatron.device import upload
 from slimerl_megatron.layers.delta_net import CHUNK
@@ -51,6 +51,7 @@ class PackedBatch:
         self.nodes = _join(nodes, np.int64)
         self.all_labels = _join([sequence.tokens[sequence.targets] for sequence in sequences], np.int64)
         mine = np.flatnonzero(self.nodes // block % ranks == split.rank)
+        self._places = mine
         self.mine = upload(mine, device)  # which loss tokens this CP rank predicts
         self.rows = upload(self.nodes[mine] // (block * ranks) * block + self.nodes[mine] % block, device)
         self.labels = upload(self.all_labels[mine], device)
@@ -71,6 +72,19 @@ class PackedBatch:
         if (each == usual).all():
             return None
         return upload(np.repeat(each.astype(np.float32), self.lengths), self.device)[self.mine]
+
+    def sampling_masks(self) -> SamplingMasks | None:
+        """Of this rank's loss tokens."""
+        if not any(sequence.masks for sequence in self.sequences):
+            return None
+        parts = [
+            each.masks.take(each.response_targets)
+            if each.masks
+            else SamplingMasks(np.empty(0), np.zeros(len(each.targets)))
+            for each in self.sequences
+        ]
+        ids, sizes = _join([x.ids for x in parts], np.int64), _join([x.sizes for x in parts], np.int64)
+        return SamplingMasks(ids, sizes).take(self._places)
 
     def of_all_ranks(self, local: Tensor) -> Tensor:
         """From a value for each of this rank's loss tokens to one for each of the micro-batch's."""

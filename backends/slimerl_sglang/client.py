@@ -211,6 +211,9 @@ def _read_sampled(parser: simdjson.Parser, content: bytes) -> Json:
     reply: Any = parser.parse(content)
     meta = {name: reply["meta_info"][name] for name in SAMPLED_META if name in reply["meta_info"]}
     meta["finish_reason"] = meta["finish_reason"].as_dict()
+    if masks := reply["meta_info"].get("output_token_sampling_mask"):
+        log_probs = reply["meta_info"]["output_token_sampling_logprobs"]
+        meta["sampling_masks"] = list(zip(masks.as_list(), log_probs.as_list(), strict=True))
     entries = reply["meta_info"].get("output_token_logprobs")
     log_probs = np.frombuffer(entries.as_buffer(of_type="d") if entries else b"")[::3]
     ids = array("q", bytes(ids.as_buffer(of_type="i")) if (ids := reply.get("output_ids")) else b"")

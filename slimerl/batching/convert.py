@@ -9,15 +9,18 @@ import numpy as np
 
 from slimerl.config.architecture import Architecture
 from slimerl.config.options import Config
-from slimerl.types.batch import RolloutBatch, Sequence
+from slimerl.plan.plan import Plan
+from slimerl.types.batch import RolloutBatch, SamplingMasks, Sequence
 from slimerl.types.errors import UsageError
 from slimerl.types.images import span
 from slimerl.types.sample import Sample, Status, distinct
 
+SAMPLING_MASKS = "rollout_top_p_token_ids"
 
-def needed_fields(config: Config) -> dict[str, str]:
-    """The optional fields that each trained sample must have, with what asks for each."""
-    options, needed = config.algorithm, {}
+
+def needed_fields(config: Config, plan: Plan) -> dict[str, str]:
+    """The optional fields that are trained on, each with what makes a sample need it, if anything does."""
+    options, needed = config.algorithm, {SAMPLING_MASKS: ""} if plan.replays_sampling else {}
     if options.use_tis or options.use_rollout_logprobs or config.plugins.custom_tis_function_path:
         needed["rollout_log_probs"] = "importance sampling"
     if options.use_opd and not options.opd_teacher_load:
@@ -87,7 +90,7 @@ def _convert(
             raise ValueError(f"its tokens from {image['start']} on are not those of an image for this model")
     kept = slice(None) if len(targets) == length else sequence.response_targets
     for name, flag in needed.items():
-        if len(targets) and getattr(sample, name) is None:
+        if len(targets) and flag and getattr(sample, name) is None:
             raise ValueError(f"it has no {name}, which {flag} needs")
     for name in ("rollout_log_probs", "teacher_log_probs"):
         if not len(targets):
@@ -96,9 +99,31 @@ def _convert(
             sequence.columns[name] = over_response(name)[kept]
             if name in needed and not np.isfinite(sequence.columns[name]).all():
                 raise ValueError(f"{name} is not finite at every loss token")
+    if SAMPLING_MASKS in needed and len(targets) and sample.rollout_top_p_token_offsets is not None:
+        _replay_sampling(sample, sequence, model)
     if "rollout_routed_experts" in needed and len(targets):
         sequence.routes = _routes(sample, model, sequence.targets[-1])
     return sequence
+
+
+def _replay_sampling(sample: Sample, sequence: Sequence, model: Architecture) -> None:
+    length, kept = sequence.response_length, sequence.response_targets
+    offsets = _array(sample.rollout_top_p_token_offsets, "i")[: length + 1]
+    ids, sizes = _array(sample.rollout_top_p_token_ids, "i")[: offsets[-1]], np.diff(offsets)
+    fits = offsets[0] == 0 and sizes.min(initial=0) >= 0 and len(ids) == offsets[-1]
+    if fits := fits and ids.min(initial=0) >= 0 and ids.max(initial=0) < model.vocab:
+        sizes = np.pad(sizes, (0, length - len(sizes)))
+        places = np.repeat(np.arange(length), sizes)
+        drawn = places[ids == sequence.tokens[-length:][places]]
+        fits = np.isin(kept[sizes[kept] > 0], drawn).all()
+    if not fits:
+        raise ValueError(f"its {SAMPLING_MASKS} are not those of its tokens; see --disable-sampling-replay")
+    sequence.masks = SamplingMasks(ids.astype(np.int32), sizes)
+    if sample.rollout_top_p_log_probs and "rollout_log_probs" in sequence.columns:
+        over_kept = np.resize(_array(sample.rollout_top_p_log_probs, "f"), length)[kept]
+        sequence.columns["rollout_log_probs"] = np.where(
+            sizes[kept] > 0, over_kept, sequence.columns["rollout_log_probs"]
+        )
 
 
 def _routes(sample: Sample, model: Architecture, tokens: int) -> np.ndarray:

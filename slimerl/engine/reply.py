@@ -8,7 +8,13 @@ from slimerl.engine.stops import Stops
 from slimerl.types.engine import Json
 
 SGLANG_DEFAULT_NEW_TOKENS = 128
-PER_TOKEN = ("log_probs", "output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs")
+PER_TOKEN: tuple[str, ...] = (
+    "log_probs",
+    "output_token_logprobs",
+    "output_top_logprobs",
+    "output_token_ids_logprobs",
+)
+PER_TOKEN += ("sampling_masks", "output_token_sampling_mask", "output_token_sampling_logprobs")
 ABOUT_THE_PROMPT = ("input_", "prompt_", "cached_")
 # The engine keeps their state only within one request, so a reply that uses one starts again.
 STATEFUL = {

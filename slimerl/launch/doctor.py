@@ -49,7 +49,7 @@ def doctor(argv: list[str]) -> None:
 
 
 def _plan_of_job(config: Config, hardware: Hardware) -> Plan:
-    plan = Preview(config, bool(config.weights.max_weight_staleness)).plan_for(hardware)
+    _, plan = Preview(config, bool(config.weights.max_weight_staleness)).plan_for(hardware)
     print(describe(plan))
     if not fits(plan, hardware):
         raise UsageError(shortage(plan, hardware))

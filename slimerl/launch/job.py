@@ -43,7 +43,7 @@ def launch(preview: Preview) -> Path:
         if preview.ray_address:
             stack.enter_context(joined(preview.ray_address))
             hardware = shared_hardware()
-            plan = preview.plan_for(hardware)
+            config, plan = preview.plan_for(hardware)
         assert plan
         if not hardware.shared and not fits(plan, hardware):
             raise UsageError(shortage(plan, hardware))
@@ -101,7 +101,7 @@ async def _attempts(inputs: Inputs, start: Start, tracker: Tracker, hardware: Ha
 
 def _warn_of_a_full_disk(config: Config, plan: Plan) -> None:
     if config.checkpoint.save and plan.trainer:
-        needed = plan.model.parameters * CHECKPOINT_BYTES
+        needed = (plan.trainer.lora or plan.model).parameters * CHECKPOINT_BYTES
         free = free_disk(Path(config.checkpoint.save).resolve())
         if 2 * needed > free:
             log.warning(

@@ -13,6 +13,7 @@ from slimerl.config.options import Config
 from slimerl.plan.hardware import Hardware, this_machine
 from slimerl.plan.plan import Plan
 from slimerl.plan.planner import make_plan
+from slimerl.plan.search import Search
 from slimerl.plan.server_flags import as_argv
 from slimerl.rewards.builtin import check_rm_type
 from slimerl.types.engine import SERVER
@@ -29,14 +30,20 @@ class Preview:
         for rm_type in filter(None, [config.reward.rm_type, *(spec.rm_type for spec in eval_sets(config))]):
             check_rm_type(rm_type)
         # A shared cluster's Plan has to wait for its shape.
-        self.plan = self.plan_for(self.hardware) if config.debug.dry_run or not self.ray_address else None
+        self.plan: Plan | None = None
+        if config.debug.dry_run or not self.ray_address:
+            self.config, self.plan = self.plan_for(self.hardware)
 
-    def plan_for(self, hardware: Hardware) -> Plan:
-        plan = make_plan(self.config, self.model, hardware, self.asynchronous)
+    def plan_for(self, hardware: Hardware) -> tuple[Config, Plan]:
+        """With --auto-layout, the Config has the flags of the layout."""
+        config = self.config
+        if config.cluster.auto_layout:
+            config = Search(config, self.model, hardware, self.asynchronous).with_the_best()
+        plan = make_plan(config, self.model, hardware, self.asynchronous)
         groups = [each.flags for each in engine_groups(self.config)] or [self.config.server_flags]
         for flags in {repr(each): each for each in groups}.values() if plan.engine_slots else [{}]:
             check_server_flags(flags, self.config.unset_server_flags)
-        return plan
+        return config, plan
 
 
 def check_server_flags(flags: Flags, unset: Sequence[str] = ()) -> None:

@@ -29,6 +29,10 @@ class Hardware:
         return sum(node.gpus for node in self.nodes)
 
     @property
+    def host_memory(self) -> int:
+        return sum(node.host_memory for node in self.nodes)
+
+    @property
     def largest(self) -> Node:
         return max(self.nodes, key=lambda node: (node.gpus, node.cpus))
 

@@ -74,6 +74,26 @@ def engine_memory(model: Architecture, device: Device, tensor: int, context: int
     return Memory(weights + graphs, cache * tokens, 2 * PROCESS[device], unreleased=graphs)
 
 
+def host_memory(
+    memory: dict[str, Memory], trainer: TrainerPlan | None, generation: GenerationPlan | None, device: Device
+) -> int:
+    """Of all nodes."""
+    engines = generation.engines if generation else ()
+    count = {"trainer": len(trainer.slots) if trainer else 0, "engine": sum(len(e.slots) for e in engines)}
+    return sum(count[role] * (m.host + (m.peak if device == "cpu" else 0)) for role, m in memory.items())
+
+
+def gpu_peaks(
+    memory: dict[str, Memory], trainer: TrainerPlan | None, generation: GenerationPlan | None
+) -> dict[str, int]:
+    """On one GPU during each role's turn, with what the other role leaves there."""
+    peaks = {role: each.peak for role, each in memory.items()}
+    if trainer and generation and any(engine.colocated for engine in generation.engines):
+        peaks["engine"] += 0 if trainer.offload else memory["trainer"].resident
+        peaks["trainer"] += memory["engine"].unreleased if generation.offload else memory["engine"].peak
+    return peaks
+
+
 def memory_warnings(
     memory: dict[str, Memory],
     trainer: TrainerPlan | None,
@@ -82,18 +102,15 @@ def memory_warnings(
     hardware: Hardware,
     longest_sample: int,
 ) -> list[str]:
-    engines = generation.engines if generation else ()
-    count = {"trainer": len(trainer.slots) if trainer else 0, "engine": sum(len(e.slots) for e in engines)}
-    host = sum(count[role] * (m.host + (m.peak if device == "cpu" else 0)) for role, m in memory.items())
-    warnings, present = [], sum(node.host_memory for node in hardware.nodes) / GIB
-    if host / GIB > present:
-        warnings.append(f"the job needs about {host / GIB:.1f} GiB of host memory; there is {present:.1f}")
+    warnings, host, present = (
+        [],
+        host_memory(memory, trainer, generation, device) / GIB,
+        hardware.host_memory / GIB,
+    )
+    if host > present:
+        warnings.append(f"the job needs about {host:.1f} GiB of host memory; there is {present:.1f}")
     if device == "cpu" or not (card := hardware.largest.gpu_memory):
         return warnings
-    peaks = {role: each.peak for role, each in memory.items()}
-    if trainer and generation and any(engine.colocated for engine in engines):
-        peaks["engine"] += 0 if trainer.offload else memory["trainer"].resident
-        peaks["trainer"] += memory["engine"].unreleased if generation.offload else memory["engine"].peak
     advice = {
         "trainer": "lower --max-tokens-per-gpu, or add --recompute-granularity full, "
         "--optimizer-cpu-offload or parallelism",
@@ -105,8 +122,9 @@ def memory_warnings(
             "--context-parallel-size, or lower --rollout-max-response-len or --rollout-max-context-len"
         )
     return warnings + [
-        f"the {role}'s GPUs need about {peak / GIB:.0f} GiB each and have {card / GIB:.0f}: {advice[role]}"
-        for role, peak in peaks.items()
+        f"the {role}'s GPUs need about {peak / GIB:.0f} GiB each and have {card / GIB:.0f}: {advice[role]}. "
+        "`slimerl plan` lists what fits"
+        for role, peak in gpu_peaks(memory, trainer, generation).items()
         if peak + CUDA_CONTEXTS > card
     ]
 

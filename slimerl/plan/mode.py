@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from slimerl.config.architecture import Architecture
 from slimerl.config.options import SECTIONS, Config, flag
-from slimerl.config.training_sets import length_limits
+from slimerl.config.training_sets import length_limits, training_sets
 from slimerl.plan.checks import idle_options
 from slimerl.plan.hardware import Hardware
 from slimerl.plan.layout import Layout, lay_out
 from slimerl.plan.plan import Device, Source
 from slimerl.plan.server_flags import whole_number
+from slimerl.types.engine import is_truncated
 from slimerl.types.errors import UsageError
 
 USUAL_PROMPT = 1024  # tokens that the memory estimate assumes without --rollout-max-prompt-len
@@ -36,7 +37,7 @@ OF_GENERATION = (
     f"{SAMPLE_HOOKS} rm_type custom_rm_path group_rm rm_url reward_timeout reward_workers rollout_top_p "
     "rollout_top_k rollout_stop rollout_stop_token_ids rollout_skip_special_tokens over_sampling_batch_size "
     "partial_rollout mask_offpolicy_in_partial_rollout max_filtered_groups max_failed_share "
-    "judge_url judge_model judge_template"
+    "judge_url judge_model judge_template rollout_top_p_max_tokens"
 )
 OF_RESPONSES = "rollout_temperature rollout_max_response_len reward_key"  # which a replay's loss reads too
 OF_GPUS = "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu"
@@ -96,6 +97,27 @@ class Mode:
         if response and not (self.source == "engines" and self.config.agent.name):  # tools add to an episode
             return min((prompt or USUAL_PROMPT) + response, self.context)
         return self.context if self.source == "engines" or sampling.rollout_max_context_len else 0
+
+    @property
+    def truncates_sampling(self) -> bool:
+        run = self.config.sampling
+        usual = {"top_p": run.rollout_top_p, "top_k": run.rollout_top_k}
+        return any(
+            is_truncated(usual | each) for each in [x.sampling for x in training_sets(self.config)] or [{}]
+        )
+
+    @property
+    def unreplayed_because(self) -> str | None:
+        """Why the trainer's log-probs cannot be over the tokens that top-p and top-k left."""
+        if self.config.sampling.disable_sampling_replay:
+            return "--disable-sampling-replay"
+        if "speculative-algorithm" in self.config.server_flags:
+            return "speculative decoding"
+        hooks = self.config.changed() & {
+            "custom_loss_function_path",
+            "custom_convert_samples_to_train_data_path",
+        }
+        return flag(min(hooks)) if hooks else None
 
     @property
     def takes_turns(self) -> bool:

@@ -146,6 +146,7 @@ class Plan:
     device: Device
     model: Architecture
     max_context: int
+    replays_sampling: bool  # a log-prob is over the tokens that top-p and top-k left, where those are known
     source: Source
     reservation: Reservation
     trainer: TrainerPlan | None

@@ -30,7 +30,7 @@ def make_plan(config: Config, model: Architecture, hardware: Hardware, asynchron
     if trainer:
         warnings += _kl_warnings(mode)
     if trainer and generation and config.batch.num_rollout != 0:
-        warnings += _learning_warnings(config)
+        warnings += _learning_warnings(mode)
 
     engine_spans_nodes = any(slots[0].bundle != slots[-1].bundle for slots in layout.engines)
     spread = engine_spans_nodes or (trainer is not None and config.cluster.actor_num_nodes > 1)
@@ -38,6 +38,7 @@ def make_plan(config: Config, model: Architecture, hardware: Hardware, asynchron
         device=mode.device,
         model=model,
         max_context=context,
+        replays_sampling=not mode.unreplayed_because,
         source=mode.source,
         reservation=Reservation(mode.device, layout.bundles, spread, mode.single_gpu),
         trainer=trainer,
@@ -66,13 +67,24 @@ def _kl_warnings(mode: Mode) -> list[str]:
     return []
 
 
-def _learning_warnings(config: Config) -> list[str]:
-    changed, warnings = config.changed(), []
-    if changed & {"rollout_top_p", "rollout_top_k"}:
+def _learning_warnings(mode: Mode) -> list[str]:
+    config, changed, warnings = mode.config, mode.config.changed(), []
+    if not mode.truncates_sampling:
+        mode.notes.unused("nothing narrows the sampling", "rollout_top_p_max_tokens disable_sampling_replay")
+    elif cause := mode.unreplayed_because:
         warnings.append(
-            "top-p or top-k is a mismatch: engines sample from a truncated distribution, while the "
-            "trainer's log-probs, like theirs, are over the whole vocabulary"
+            f"top-p or top-k is a mismatch, because of {cause}: engines sample from a truncated "
+            "distribution, while the trainer's log-probs are over the whole vocabulary"
         )
+    else:
+        limit = config.sampling.rollout_top_p_max_tokens
+        mode.notes.add(
+            f"top-p and top-k are replayed in the trainer; top-p alone keeps {limit} tokens at most"
+        )
+        if changed & {"custom_generate_function_path", "rollout_function_path"}:
+            warnings.append(
+                "top-p or top-k is a mismatch in a plug-in's own requests, though not in an Episode"
+            )
     by_group = config.algorithm.advantage_estimator not in ("ppo", "reinforce_plus_plus")
     other_signal = changed & {
         *("disable_rewards_normalization", "use_opd", "loss_type"),

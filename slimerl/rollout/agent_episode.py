@@ -56,12 +56,9 @@ class Agent:
 
     def policy(self, drawn: Sample, context: Context) -> Policy:
         dispatcher, settings = self._dispatcher, drawn.apply_chat_template_kwargs
-        routes = context.config.algorithm.use_rollout_routing_replay and not context.eval_set
 
         async def generate(tokens: Sequence[int], sampling: Json) -> Json:
-            request = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
-            request |= {"return_routed_experts": True} if routes else {}
-            return await dispatcher.generate(request, context.requests, earlier=0)
+            return await dispatcher.generate(context.request(tokens, sampling), context.requests, earlier=0)
 
         if (key := json.dumps(settings)) not in self._formats:
             self._formats[key] = TemplateFormat(dispatcher.tokenizer, settings, dispatcher.end_tokens)

@@ -33,7 +33,7 @@ class BatchBuilder:
         self._oldest += [version for sample in samples for version in distinct(sample.token_versions)]
         if self.plan.trainer and samples:
             kept, raw, final = rewarded(samples, self.config, self.hooks, self.plan.max_context)
-            part = to_batch(list(kept), self.plan.model, needed_fields(self.config))
+            part = to_batch(list(kept), self.plan.model, needed_fields(self.config, self.plan))
             self._parts.append(replace(part, rewards=list(raw), final_rewards=list(final), size=len(samples)))
             if self._watcher:
                 self._watcher(self._parts[-1])

@@ -9,11 +9,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from slimerl.types.engine import is_truncated
 from slimerl.types.errors import EpisodeFailed
 
 if TYPE_CHECKING:  # so that `import slimerl` stays quick
     from asyncio import AbstractEventLoop
-    from collections.abc import Awaitable, Callable
+    from collections.abc import Awaitable, Callable, Sequence
 
     from slimerl.config.eval_sets import EvalSet
     from slimerl.config.options import Config
@@ -63,6 +64,17 @@ class Context:
     @property
     def aborted(self) -> bool:
         return bool(self.requests and self.requests.aborted.is_set())
+
+    def request(self, tokens: Sequence[int], sampling: dict[str, Any]) -> dict[str, Any]:
+        """For the dispatcher. It asks for all that the trainer needs to know of how each token was drawn."""
+        request = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
+        if self.config.algorithm.use_rollout_routing_replay and not self.eval_set:
+            request["return_routed_experts"] = True
+        if self.plan.replays_sampling and not self.evaluation and is_truncated(sampling):
+            top_k = sampling.get("top_k") or -1
+            top_k = top_k if top_k > 0 else self.config.sampling.rollout_top_p_max_tokens
+            request |= {"sampling_params": sampling | {"top_k": top_k}, "return_sampling_mask": True}
+        return request
 
     def counting_apart(self) -> Context:
         return replace(self, scorer=self.scorer.apart(), failures=self.failures.apart())

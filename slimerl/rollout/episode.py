@@ -51,9 +51,7 @@ class Episode:
         turn_limit = sampling.get("max_new_tokens")
         limit = room if turn_limit is None else max(min(turn_limit - begun, room), 0)
         sampling = self._sampling | sampling | {"max_new_tokens": limit}
-        request = {"input_ids": sample.tokens, "sampling_params": sampling, "return_logprob": True}
-        if self._context.config.algorithm.use_rollout_routing_replay and not self._context.eval_set:
-            request["return_routed_experts"] = True
+        request = self._context.request(sample.tokens, sampling)
         if sample.images:
             request["images"] = sample.images
         reply = await self._dispatcher.generate(request, self._context.requests, begun)

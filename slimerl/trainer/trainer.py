@@ -170,7 +170,8 @@ class _RolloutTraining:
         covered = {self.batch.engines[s.index] for s in computed if current_targets(self.batch, s).any()}
         if not (needed := [probe for probe in probes if probe.engine not in covered]):
             return 0
-        fields = {x: why for x, why in needed_fields(self.config).items() if x != "teacher_log_probs"}
+        fields = needed_fields(self.config, self.trainer.plan)
+        fields.pop("teacher_log_probs", None)
         batch = replace(to_batch(needed, self.model, fields), rollout_id=self.batch.rollout_id)
         step = Step(batch.rollout_id, 0, self.first_step, 1, probe=True)
         result = await self.ranks.run(TrainerRank.score, "policy", step, self._split(batch.sequences))

@@ -11,6 +11,20 @@ import numpy as np
 from slimerl.types.images import Image, span
 
 
+@dataclass(frozen=True)
+class SamplingMasks:
+    """For each of some tokens, the ids among which it was drawn. With none, it was drawn among all."""
+
+    ids: np.ndarray
+    sizes: np.ndarray  # [tokens]
+
+    def take(self, chosen: np.ndarray) -> "SamplingMasks":
+        """`chosen` are places, ascending."""
+        wanted = np.zeros(len(self.sizes), bool)
+        wanted[chosen] = True
+        return SamplingMasks(self.ids[np.repeat(wanted, self.sizes)], self.sizes[wanted])
+
+
 @dataclass
 class Sequence:
     """What the trainer's ranks know of a sample."""
@@ -25,6 +39,7 @@ class Sequence:
     columns: dict[str, np.ndarray] = field(default_factory=dict)  # each [loss tokens]: advantages, ...
     routes: np.ndarray | None = None  # [length - 1, layers, top_k]: the engine's experts
     temperature: float | None = None  # at which it was sampled, if not the run's
+    masks: SamplingMasks | None = None  # over the response
     images: tuple[Image, ...] = ()
 
     def inputs(self, whole: bool = False) -> np.ndarray:

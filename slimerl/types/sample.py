@@ -66,8 +66,8 @@ class Sample:
     loss_mask: list[int] | None = None
     weight_versions: list[str] = field(default_factory=list)
     rollout_log_probs: list[float] | None = None
-    rollout_top_p_token_ids: Any = None
-    rollout_top_p_token_offsets: Any = None
+    rollout_top_p_token_ids: Any = None  # those that could be drawn, for one response token after another
+    rollout_top_p_token_offsets: Any = None  # where each token's begin, and their end; none means any
     rollout_routed_experts: Any = None  # [len(tokens) - 1, layers, top_k], or that flattened
     remove_sample: bool = False
     teacher_log_probs: list[float] | None = None
@@ -87,6 +87,7 @@ class Sample:
     source: str | None = None  # its set in --data-config, which may also give the next two
     sampling_params: dict[str, Any] | None = None  # that replace the run's
     reward_key: str | None = None
+    rollout_top_p_log_probs: list[float] | None = None  # over those ids; rollout_log_probs is over all
     images: list[Image] | None = None  # of its prompt, in their order
     episode: dict[str, Any] | None = None  # an agent's calls, branches, output and so on, in each piece
 
@@ -162,6 +163,8 @@ class Sample:
             self.token_versions = known + unknown + versions
         elif "weight_version" in meta:
             self.weight_versions.append(meta["weight_version"])
+        if masks := meta.get("sampling_masks"):
+            self._record_masks(masks, start)
         if meta.get("routed_experts"):
             import numpy as np  # not at the top, so that `import slimerl` stays quick
 
@@ -169,6 +172,19 @@ class Sample:
         self.engine = meta.get("engine", self.engine)
         self.prefix_cache_info.cached_tokens += meta.get("cached_tokens", 0)
         self.prefix_cache_info.total_prompt_tokens += meta.get("prompt_tokens", 0)
+
+    def _record_masks(self, masks: list[tuple[list[int], float]], start: int) -> None:
+        offsets = list(self.rollout_top_p_token_offsets or [0])[: start + 1]
+        offsets += offsets[-1:] * (start + 1 - len(offsets))  # such as for a tool's output
+        ids = self.rollout_top_p_token_ids or []
+        del ids[offsets[-1] :]
+        log_probs = [*(self.rollout_top_p_log_probs or []), *[0.0] * start][:start]
+        for kept, log_prob in masks:
+            ids += kept
+            offsets.append(len(ids))
+            log_probs.append(log_prob)
+        self.rollout_top_p_token_ids, self.rollout_top_p_token_offsets = ids, offsets
+        self.rollout_top_p_log_probs = log_probs
 
     def copy(self) -> Self:
         """A copy that shares nothing writable."""
@@ -203,6 +219,7 @@ class Sample:
 
 _IMMUTABLE = (str, int, float, Status, type(None))
 _FLAT_LISTS = {"tokens", "loss_mask", "rollout_log_probs", "token_versions", "weight_versions"}
+_FLAT_LISTS |= {"rollout_top_p_token_ids", "rollout_top_p_token_offsets", "rollout_top_p_log_probs"}
 
 type Group = list[Sample]
 

@@ -1,6 +1,6 @@
 """Every option, in sections by topic."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -86,6 +86,24 @@ class Config(Options):
 
     def replayed(self, rollout_id: int) -> str:
         return str(self.debug.load_debug_rollout_data).replace("{rollout_id}", str(rollout_id))
+
+    def with_options(self, values: dict[str, Any]) -> "Config":
+        """A copy, as if these had been given too."""
+        sections = {}
+        for name, kind in SECTIONS.items():
+            if own := {option: values[option] for option in values.keys() & kind.model_fields}:
+                sections[name] = getattr(self, name).model_copy(update=own)
+        return self.model_copy(update=sections)
+
+    def without(self, names: Collection[str]) -> "Config":
+        """A copy, as if these had not been given."""
+        sections = {}
+        for name, kind in SECTIONS.items():
+            section = getattr(self, name)
+            sections[name] = kind.model_construct(
+                **{x: getattr(section, x) for x in section.model_fields_set if x not in names}
+            )
+        return self.model_copy(update=sections)
 
     def given(self, name: str) -> bool:
         return any(name in getattr(self, section).model_fields_set for section in SECTIONS)

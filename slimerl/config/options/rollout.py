@@ -61,6 +61,10 @@ class SamplingOptions(Options):
     """Nucleus sampling."""
     rollout_top_k: TopK = -1
     """Sample among this many tokens; -1 is all."""
+    rollout_top_p_max_tokens: Positive = 1024
+    """The top-k that is added to top-p alone: SGLang reports the tokens that it kept only under one."""
+    disable_sampling_replay: bool = False
+    """Train on log-probs over the whole vocabulary, even if top-p or top-k narrowed the sampling."""
     rollout_max_response_len: Positive | None = None
     """Most tokens in a response. Default: what the context has room for."""
     rollout_max_context_len: Positive | None = None

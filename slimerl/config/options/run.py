@@ -24,6 +24,8 @@ class ClusterOptions(Options):
     """An engine's TP size."""
     num_gpus_per_node: Positive | None = None
     """GPUs in a node; a larger engine spans nodes. Default: what the cluster has."""
+    auto_layout: bool = False
+    """Take the first layout that `slimerl plan` lists for these GPUs. Flags that are given stay."""
     colocate: bool = False
     """Trainer and engines take turns on the same GPUs."""
     offload_train: bool | None = None
