@@ -45,17 +45,15 @@ class MegatronWithTransformerEngine:
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-        from slimerl.compat.flags import parse
-        from slimerl.config.hub import read_architecture
         from slimerl_megatron.model import transformer_config
 
         parallel_state.initialize_model_parallel()
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        shape, options = (
-            read_architecture(model),
-            parse(["--hf-checkpoint", "-", "--transformer-impl", "transformer_engine"]),
+        setup = ranks.set_up(
+            model, "--device cuda --actor-num-gpus-per-node 1 --transformer-impl transformer_engine", 1
         )
-        settings = transformer_config(shape, options, options.parallel, torch.bfloat16)
+        shape = setup.plan.model
+        settings = transformer_config(shape, setup.config, setup.plan.trainer, torch.bfloat16)
         settings.perform_initialization = settings.apply_rope_fusion = settings.bias_dropout_fusion = True
         spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=True)
         network = GPTModel(

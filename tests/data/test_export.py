@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -29,7 +30,9 @@ def export(source, folder, value=1.0, files=2, size=4, end_token=None):
     from slimerl_megatron import hugging_face
 
     buckets = ({f"w{i}": torch.full((size,), value)} for i in range(files))
-    hugging_face.export(buckets, files, source, folder, end_token)
+    plan = SimpleNamespace(dtype="float32", model=SimpleNamespace(untrained=()))
+    setup = SimpleNamespace(plan=plan, hf_folder=source, end_token=end_token, chat_template=None)
+    hugging_face.export(buckets, [[(f"w{i}", (size,), "float32")] for i in range(files)], {}, setup, folder)
 
 
 def names(folder):

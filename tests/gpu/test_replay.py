@@ -56,9 +56,9 @@ def test_replay_follows_transformers(tmp_path, family, flags):
 
 
 def pretend_little_shared_memory(args):
-    from slimerl_megatron.layers import attention
+    from slimerl_megatron.layers import tree_attention
 
-    attention.A100_SHARED_MEMORY = 2**20
+    tree_attention.A100_SHARED_MEMORY = 2**20
 
 
 def test_the_small_tiles_are_right_and_fit_99_kib(tmp_path, monkeypatch):
