@@ -42,6 +42,8 @@ class MegatronTrainer:
         self.learners = {role: model.learner for role, model in self.models.items() if model.learner}
         policy, size = self.models["policy"], self.config.weights.update_weight_buffer_size
         self.exported = self.gathered = Buckets(policy.shards, size, self.save_group, self.device)
+        # Now, since a background save may be using that group at an export.
+        self.exported_adapter = Buckets(policy.adapters or [], math.inf, self.save_group, self.device)
         if adapter := setup.plan.adapter:  # an engine takes it only in one piece
             sent = lora.adapter_shards(policy.shards, adapter, for_engine=True)
             self.gathered = Buckets(sent, math.inf, self.save_group, self.device)
@@ -138,13 +140,13 @@ class MegatronTrainer:
         return not self.saving
 
     def export(self, folder: Path) -> None:
-        adapters = Buckets(self.models["policy"].adapters or [], math.inf, self.save_group, self.device)
-        adapter, buckets = next(adapters.stream(), {}), self.exported.stream()
+        adapter, buckets = next(self.exported_adapter.stream(), {}), self.exported.stream()
         if dist.get_rank() == 0:
             hugging_face.export(buckets, self.exported.contents, adapter, self.setup, folder)
         for _ in buckets:  # the other ranks only take part in gathering
             pass
         self.exported.release()
+        self.exported_adapter.release()
 
     def buckets(self) -> list[list[TensorInfo]]:
         return self.gathered.contents
