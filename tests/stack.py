@@ -73,7 +73,7 @@ class ScriptedRanks:
 
     async def all(self, method, *args):
         self.watch(method, *args)
-        return [PassResult()]
+        return [PassResult(stats={"grad_norm": 1.0})]
 
     async def one(self, rank, method, *args):
         return []

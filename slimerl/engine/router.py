@@ -12,6 +12,7 @@ from slimerl.system.concurrency import on_loop, side_loop, together
 from slimerl.types.engine import Json
 from slimerl.types.errors import EngineRefused, SlimerlError, UsageError
 
+GENERATE = "/generate"
 MAX_REQUEST_BYTES = 64 << 20
 MAX_COPIES = 4096
 BLOCKED_SECONDS = 120.0
@@ -91,7 +92,7 @@ async def serve_router(
 
     async def start() -> web.AppRunner:
         application = web.Application(client_max_size=MAX_REQUEST_BYTES)
-        application.add_routes([web.post("/generate", generate), web.get("/health", health)])
+        application.add_routes([web.post(GENERATE, generate), web.get("/health", health)])
         runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:

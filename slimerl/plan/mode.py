@@ -10,8 +10,8 @@ from slimerl.plan.hardware import Hardware
 from slimerl.plan.layout import Layout, lay_out
 from slimerl.plan.plan import Device, Source
 from slimerl.plan.server_flags import whole_number
-from slimerl.types.engine import is_truncated
 from slimerl.types.errors import UsageError
+from slimerl.types.sampling import is_truncated
 
 USUAL_PROMPT = 1024  # tokens that the memory estimate assumes without --rollout-max-prompt-len
 PARSER_FLAGS = {"tool-call-parser", "reasoning-parser"}

@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from slimerl.types.engine import is_truncated
 from slimerl.types.errors import EpisodeFailed
+from slimerl.types.sampling import is_truncated
 
 if TYPE_CHECKING:  # so that `import slimerl` stays quick
     from asyncio import AbstractEventLoop

@@ -49,12 +49,6 @@ def connect(address: str, key: str | None, control_seconds: float) -> EngineClie
     return pkgutil.resolve_name(CLIENT)(address, key, control_seconds)
 
 
-def is_truncated(sampling: dict[str, Any]) -> bool:
-    """Whether it draws among some of the tokens. Greedy sampling is left out: it would have no gradient."""
-    top_p, top_k = sampling.get("top_p") or 1, sampling.get("top_k") or -1
-    return (top_p < 1 or top_k > 1) and top_k != 1 and sampling.get("temperature") != 0
-
-
 def sampling_params(options: Any) -> dict[str, Any]:
     """SGLang's, from the sampling options or from a plug-in's `args`."""
     return {

@@ -9,6 +9,7 @@ from slimerl.compat import hooks
 from slimerl.compat.rollout_function import RolloutFnEvalOutput, RolloutFnTrainOutput, evaluation_data
 from slimerl.data.pending import PendingGroups, RolloutSource
 from slimerl.data.tokenizer import load_tokenizer, with_template
+from slimerl.engine.router import GENERATE
 from slimerl.rollout.collector import Collector
 from slimerl.rollout.context import CONTEXT, Context, current_context
 from slimerl.rollout.episode import Episode, generate_trajectory
@@ -58,7 +59,7 @@ class GenerateState(metaclass=_OneForEachRun):
         self._aborted = False
 
 
-def get_model_url(args: Any, model_name: str, endpoint: str = "/generate") -> str:
+def get_model_url(args: Any, model_name: str, endpoint: str = GENERATE) -> str:
     """Of a model that --sglang-config names."""
     if model_name not in (routers := args.sglang_model_routers):
         raise SlimerlError(f"--sglang-config has no model {model_name!r}, only {', '.join(routers)}")
