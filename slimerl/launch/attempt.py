@@ -64,11 +64,12 @@ async def attempt(
             main.result()
 
     async with AsyncExitStack() as stack:
-        run, ranks = await watched(assemble(), until_sigterm())
+        with logger.phases("starting"):
+            run, ranks = await watched(assemble(), until_sigterm(), logger.phases.show())
         main = asyncio.ensure_future(run_loop())
         stack.push_async_callback(cancel, [main])
         watchers = [*supervise_engines(run), *([ranks.watch()] if ranks else [])]
-        await watched(finished(), stop_on(sigterm, run, main), *watchers)
+        await watched(finished(), stop_on(sigterm, run, main), logger.phases.show(), *watchers)
 
 
 async def _preflight(

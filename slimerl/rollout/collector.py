@@ -172,6 +172,7 @@ class Collector:
         if not judge or (reason := await judge(group, self._missing > 0)) is None:
             self._keep(group)
             self._count += 1
+            self._context.count_group()
             return
         self._pending.strike(self._rollout_id, [group])
         self._dropped[reason] += 1

@@ -47,6 +47,7 @@ class Context:
     sampling: dict[str, Any]
     generate_path: str | None
     run_agent: Callable[[Sample, Context], Awaitable[Group]] | None = None
+    count_group: Callable[[], None] = lambda: None  # for the console's progress
     arrays: bool = False  # only our code will read the samples, so their tokens need not become lists
     evaluation: bool = False
     eval_set: EvalSet | None = None

@@ -32,4 +32,10 @@ async def _evaluate(context: Context, spec: EvalSet, prompts: PromptSet) -> list
             prompt.metadata |= spec.metadata_overrides
             indices = range(row * spec.n_samples, (row + 1) * spec.n_samples)
             tasks.append(GroupTask([replace(prompt.copy(), index=i) for i in indices], context, never))
-    return await together(task.run() for task in tasks)
+
+    async def counted(task: GroupTask) -> Group:
+        group = await task.run()
+        context.count_group()
+        return group
+
+    return await together(map(counted, tasks))

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slimerl.data.dumps import load_dump, save_dump
 from slimerl.data.pending import RolloutSource
@@ -78,7 +78,8 @@ class RolloutManager:
             return Rollout(list(groups.values()), order=samples)
         if self.plan.source == "supervised":
             return Rollout(self.pending.draw(rollout_id, self.config.batch.rollout_batch_size or 0))
-        async with self._in_time(f"rollout {rollout_id}") as context:
+        groups_wanted = 0 if self.hooks.rollout else self.config.batch.rollout_batch_size or 0
+        async with self._phase("generating", groups_wanted, f"rollout {rollout_id}") as context:
             if custom := self.hooks.rollout:
                 version = context.dispatcher.pool.version if context.dispatcher else rollout_id
                 rollout = Rollout(*await custom(rollout_id, RolloutSource(self.pending, rollout_id)))
@@ -120,7 +121,8 @@ class RolloutManager:
         self.logger.evaluation(trained, summaries, metrics)
 
     async def sample_evaluation(self, trained: int) -> tuple[EvalResults, Metrics]:
-        async with self._in_time("the evaluation") as context:
+        groups = 0 if self.hooks.evaluate else sum(len(prompts) for _, prompts in self.context.eval_sets)
+        async with self._phase("evaluating", groups, "the evaluation") as context:
             if self.hooks.evaluate:
                 results, metrics = await self.hooks.evaluate(trained, RolloutSource(self.pending, trained))
             else:
@@ -129,12 +131,14 @@ class RolloutManager:
         return results, metrics | {name.replace("rollout/", "eval/"): n for name, n in failures.items() if n}
 
     @contextlib.asynccontextmanager
-    async def _in_time(self, what: str) -> AsyncIterator[Context]:
-        CONTEXT.set(context := self.context.counting_apart())
+    async def _phase(self, name: str, groups: int, what: str) -> AsyncIterator[Context]:
+        """Shows its progress, and holds it to the deadline. A plug-in's groups cannot be counted."""
         seconds = self.config.faults.rollout_timeout
         try:
             async with asyncio.timeout(seconds) as deadline:
-                yield context
+                with self.logger.phases(name, groups) as phase:
+                    CONTEXT.set(context := replace(self.context.counting_apart(), count_group=phase.advance))
+                    yield context
         except TimeoutError:
             if not deadline.expired():
                 raise

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -22,12 +23,14 @@ STEP_FIELDS = {
     "perf/step_time": "{:.1f}s",
 }
 HANDLER_NAME = "slimerl"
+ERASE_LINE = "\r\x1b[K"
 
 
 class _ConsoleFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return printable(prefix + masked(record.getMessage()))  # a traceback goes to the file only
+        text = printable(prefix + masked(record.getMessage()))  # a traceback goes to the file only
+        return ERASE_LINE + text if is_terminal() else text  # a status may stand there
 
 
 class _FileFormatter(logging.Formatter):
@@ -66,6 +69,18 @@ def configure(log_file: Path | None) -> None:
     logging.captureWarnings(True)
     for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):  # these two print past the root logger
         os.environ.setdefault(variable, "error")
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def show_status(text: str) -> None:
+    """On a terminal only, in place of the last one. A line that wrapped could not be erased."""
+    if is_terminal():
+        with contextlib.suppress(OSError):  # a run outlives its terminal
+            width = shutil.get_terminal_size().columns - 2
+            print(ERASE_LINE + (text and f"{text[:width]} "), end="", flush=True)
 
 
 def step_line(rollout_id: int, total: int, metrics: dict[str, float]) -> str:

@@ -18,6 +18,7 @@ class RunLogger:
     def __init__(self, config: Config, tracker: Tracker, tokenizer: Any, rollouts: int) -> None:
         self.config, self.tracker, self.tokenizer, self.rollouts = config, tracker, tokenizer, rollouts
         self.watch = Stopwatch()
+        self.phases = self.watch.phases
         self._last_step: Metrics = {}
         self._faults: Counter[str] = Counter()
         self._zero_rollouts = 0
@@ -49,7 +50,8 @@ class RunLogger:
         metrics = metrics | self.watch.lap()
         faults = {f"faults/{kind}s": count for kind, count in self._faults.items()}
         self.tracker.log({"rollout/step": rollout_id} | metrics | faults)
-        log.info(step_line(rollout_id, self.rollouts, metrics | self._last_step))
+        left = self.phases.forecast(metrics["perf/step_time"], self.rollouts - rollout_id - 1)
+        log.info(step_line(rollout_id, self.rollouts, metrics | self._last_step) + left)
 
     def evaluation(self, trained: int, summaries: dict[str, Summary], metrics: Metrics) -> None:
         self.tracker.keep_evaluation(trained, summaries, self.tokenizer)

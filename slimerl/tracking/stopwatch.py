@@ -5,16 +5,29 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
+from slimerl.tracking.phases import Phases
+
+# Those that the console names. Generation and evaluation announce themselves, with their counts.
+SHOWN = {
+    "train": "training",
+    "update_weights": "updating weights",
+    "save_model": "saving",
+    "sleep": "offloading",
+    "wake_up": "waking",
+}
+
 
 class Stopwatch:
     def __init__(self) -> None:
+        self.phases = Phases()
         self._seconds: dict[str, float] = defaultdict(float)
         self._lap = time.perf_counter()
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        with self.phases(SHOWN[phase]) if phase in SHOWN else contextlib.nullcontext():
+            yield
         self._seconds[phase] += time.perf_counter() - start
 
     def lap(self) -> dict[str, float]:
