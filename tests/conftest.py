@@ -6,9 +6,13 @@ from tests import tiny
 from tests.e2e.harness import engine  # noqa: F401 (a fixture for every folder)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     from slimerl.plan.hardware import this_machine
 
+    for item in items:
+        if "engine" in item.fixturenames:
+            item.add_marker(pytest.mark.external_engine)
     if not this_machine().gpus:
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -224,7 +224,7 @@ def _separate_reasoning(text, parser):
 
 
 def _parse_function_call(text, tools, parser):
-    if parser != "qwen25":
+    if parser != "qwen":
         return _error(500, "no such parser")
     names, calls = [tool["function"]["name"] for tool in tools], []
     for written in re.findall(r"<tool_call>\n(.*?)\n</tool_call>", text, re.DOTALL):

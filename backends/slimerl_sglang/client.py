@@ -5,7 +5,7 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,12 @@ from pydantic_core import to_json
 from yarl import URL
 
 from slimerl.types.engine import Json, MemoryTag, ParsedCalls
-from slimerl.types.errors import EngineGone, EngineRaised, EngineRefused, EngineUnavailable
+from slimerl.types.errors import EngineGone, EngineRaised, EngineRefused, EngineUnavailable, log
 from slimerl.types.images import span
 from slimerl.types.trainer import TensorInfo
 
+TESTED_VERSIONS = ("0.5.17", "1.0.1")
+PARSER_NAMES = {"qwen25": "qwen", "glm45": "glm"}  # 0.5.17 knows both, and 1.0.1 only the second
 BUCKET: Json = {"load_format": "flattened_bucket", "flush_cache": False}
 SAMPLED_META = ("finish_reason", "weight_version", "prompt_tokens", "cached_tokens", "routed_experts")
 LOG_PROBS = re.compile(rb'"output_token_logprobs":\s*\[')
@@ -38,6 +40,7 @@ class SGLangClient:
         self.url = str(self._base.with_user(None)).rstrip("/")  # fit to be shown
         self.control_calls = 0  # that are open
         self._adapter: Json = {}  # a request that does not name it would run on the base model
+        self._brackets_updates = True  # until it turns out to lack the routes
         self._control_seconds, self._parser = control_seconds, simdjson.Parser()
         self._session = aiohttp.ClientSession(
             # The server drops idle connections after 5 s; reusing one at that moment would fail.
@@ -106,7 +109,7 @@ class SGLangClient:
         return None if reply is None else (reply["reasoning_text"] or "", reply["text"] or "")
 
     async def split_calls(self, text: str, tools: list[Json], parser: str) -> ParsedCalls | None:
-        body = {"text": text, "tools": tools, "tool_call_parser": parser}
+        body = {"text": text, "tools": tools, "tool_call_parser": PARSER_NAMES.get(parser, parser)}
         if (reply := await self._parse("/parse_function_call", body)) is None:
             return None
         return reply["normal_text"] or "", [(call["name"], call["parameters"]) for call in reply["calls"]]
@@ -130,7 +133,10 @@ class SGLangClient:
         await self.call("/health_generate" if busy else "/server_info", seconds=seconds)
 
     async def server_info(self, seconds: float) -> Json:
-        return await self.call("/server_info", seconds=seconds)
+        info = await self.call("/server_info", seconds=seconds)
+        if (version := info.get("version")) and version not in TESTED_VERSIONS:
+            _warn_of_version(self.url, str(version))
+        return info
 
     async def model_info(self) -> Json:
         return await self.call("/model_info")
@@ -149,6 +155,25 @@ class SGLangClient:
 
     async def leave_group(self, name: str) -> None:
         await self.call("/destroy_weights_update_group", {"group_name": name}, TRY_SECONDS)
+
+    async def begin_update(self) -> None:
+        """1.0.1 takes buckets only between a begin and an end. 0.5.17 has neither route."""
+        if not self._brackets_updates:
+            return
+        try:
+            await self.call("/begin_weight_update", {})
+        except EngineRefused as error:
+            if error.status == 404:
+                self._brackets_updates = False
+            elif "already open" in str(error):  # by a trainer that died in its update
+                await self.end_update()
+                await self.call("/begin_weight_update", {})
+            else:
+                raise
+
+    async def end_update(self) -> None:
+        if self._brackets_updates:
+            await self.call("/end_weight_update", {})
 
     async def update_from_handles(self, handles: Sequence[str | None]) -> None:
         await self.call("/update_weights_from_tensor", BUCKET | {"serialized_named_tensors": handles})
@@ -182,6 +207,11 @@ class SGLangClient:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+@cache  # so once for each engine
+def _warn_of_version(url: str, version: str) -> None:
+    log.warning(f"{url} runs SGLang {version}; slimerl is tested with {' and '.join(TESTED_VERSIONS)}")
 
 
 def _with_image_data(request: Json) -> Json:

@@ -12,6 +12,7 @@ import sglang
 import torch
 
 from slimerl_sglang import cpu_kernels
+from slimerl_sglang.release import PINNED
 
 FILES = {"qwen3_5_moe": "qwen3_5", "deepseek_v3": "deepseek_v2", "kimi_k2": "deepseek_v2"}  # SGLang's
 KERNELS = {
@@ -70,12 +71,14 @@ def _use_only_gloo() -> None:
 
 def _check_weights_on_the_cpu() -> None:
     """SGLang's checker compares on a GPU. It snapshots with .cpu(), which here would be no copy at all."""
-    from sglang.srt.utils.weight_checker import WeightChecker
 
     def snapshot(checker: Any) -> None:
         checker._snapshot_tensors = {name: tensor.detach().clone() for name, tensor in checker._model_state()}
 
-    WeightChecker._snapshot = snapshot
+    if PINNED:
+        from sglang.srt.utils.weight_checker import WeightChecker
+
+        WeightChecker._snapshot = snapshot
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign,assignment]
 
 

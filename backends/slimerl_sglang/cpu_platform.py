@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from sglang.srt.platforms import interface
 from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
+
+from slimerl_sglang.release import PINNED
 
 
 class TorchCpuPlatform(CpuSRTPlatform):
@@ -15,17 +18,21 @@ class TorchCpuPlatform(CpuSRTPlatform):
     def get_default_attention_backend(self) -> str:
         return "torch_native"
 
-    def get_mha_kv_pool_cls(self) -> type:
-        from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+    if not PINNED:
+        capabilities = interface.PlatformCapabilities()  # the base class claims to capture graphs
+    else:  # which has no default pools for a platform from outside
 
-        return MHATokenToKVPool
+        def get_mha_kv_pool_cls(self) -> type:
+            from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 
-    def get_mla_kv_pool_cls(self) -> Any:
-        from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+            return MHATokenToKVPool
 
-        return lambda *args, index_head_dim, **kwargs: MLATokenToKVPool(*args, **kwargs)
+        def get_mla_kv_pool_cls(self) -> Any:
+            from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 
-    def get_paged_allocator_cls(self) -> Any:
-        from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
+            return lambda *args, index_head_dim, **kwargs: MLATokenToKVPool(*args, **kwargs)
 
-        return lambda *args, page_size, **kwargs: TokenToKVPoolAllocator(*args, **kwargs)
+        def get_paged_allocator_cls(self) -> Any:
+            from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
+
+            return lambda *args, page_size, **kwargs: TokenToKVPoolAllocator(*args, **kwargs)

@@ -17,6 +17,7 @@ from slimerl.system.network import stop_name_lookups
 from slimerl.types.engine import KEY_VARIABLE
 from slimerl.types.errors import suggestion
 from slimerl_sglang.cpu_plugin import activate
+from slimerl_sglang.release import PINNED
 
 
 def serve(argv: list[str]) -> None:
@@ -35,13 +36,22 @@ def serve(argv: list[str]) -> None:
         adapt(Path(argv[argv.index("--model-path") + 1]))
     from sglang.srt.entrypoints.http_server import app, launch_server
     from sglang.srt.server_args import prepare_server_args
-    from sglang.srt.utils.auth import add_api_key_middleware
 
     gc.freeze()
     gc.enable()
     if key:
-        add_api_key_middleware(app, api_key=key, admin_api_key=key)
+        _require(key, app)
     launch_server(prepare_server_args(argv), run_scheduler_process_func=_run_scheduler)
+
+
+def _require(key: str, app: Any) -> None:
+    from sglang.srt.utils.auth import add_api_key_middleware
+
+    if PINNED:
+        return add_api_key_middleware(app, api_key=key, admin_api_key=key)
+    # The one that came with the import knows no key, and so would refuse every update.
+    app.user_middleware = [each for each in app.user_middleware if "ApiKey" not in each.cls.__name__]
+    return add_api_key_middleware(app, get_keys=lambda: (key, key))
 
 
 def _run_scheduler(*args: Any, **kwargs: Any) -> None:

@@ -76,8 +76,8 @@ class WeightUpdater:
     async def _in_buckets(self, lives: Lives) -> None:
         remote = [engine for engine in lives if engine.plan.transport == "broadcast"]
         await self.pool.call_each(remote, self.broadcast.connect)
+        await self.pool.call_each(_survivors(lives), lambda engine: engine.client.begin_update())
         indices = self.ipc.device_indices(list(lives))
-
         transports = {engine: self.broadcast if engine in remote else self.ipc for engine in lives}
 
         async def deliver(offers: dict[Engine, Delivery]) -> None:
@@ -95,6 +95,7 @@ class WeightUpdater:
             await sending
         finally:
             await cancel([sending])
+        await self.pool.call_each(_survivors(lives), lambda engine: engine.client.end_update())
         await self.ranks.all(TrainerRank.unstage)
 
     async def _as_an_adapter(self, lives: Lives, adapter: LoraPlan) -> None:

@@ -32,6 +32,7 @@ KEY = "a-key-for-the-tests"
 HOOKS = "tests.e2e.hooks"
 QUIET = {"HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "PASSIVE"}  # spinning threads would starve the others
 DEADLINE = 550  # for a busy machine; pytest ends a test at 600 s
+ENGINE_PYTHON = os.environ.get("SLIMERL_TEST_ENGINE_PYTHON", sys.executable)  # may have another SGLang
 LAUNCHED = {}  # by shape of Plan, a test whose job of that shape made a step
 
 
@@ -231,7 +232,7 @@ class Server(Command):
         self.address = f"127.0.0.1:{self.port}"
         self.flags = f"--rollout-external-engine-addrs {self.address}"
         words = ["serve", "--hf-checkpoint", model, "--port", self.port, *flags.split()]
-        super().__init__([sys.executable, "-m", "slimerl", *words], folder, self.env)
+        super().__init__([ENGINE_PYTHON, "-m", "slimerl", *words], folder, self.env)
 
     def request(self, route, body=None):
         return request(self.address, route, body, KEY)

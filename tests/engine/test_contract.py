@@ -16,7 +16,9 @@ from tests.stack import in_a_loop
 PROMPT = [1, *range(20, 50)]
 
 
-@pytest.fixture(params=["scripted", pytest.param("real", marks=pytest.mark.e2e)])
+@pytest.fixture(
+    params=["scripted", pytest.param("real", marks=[pytest.mark.e2e, pytest.mark.external_engine])]
+)
 def connect(request):
     real = request.getfixturevalue("engine") if request.param == "real" else None
 
@@ -75,7 +77,8 @@ async def test_a_stop_token_is_among_the_ids_but_not_in_the_text(connect):
 @in_a_loop
 async def test_an_abort_returns_the_tokens_so_far_and_lets_a_flush_through(connect, abort):
     async with connect() as client:
-        running = asyncio.ensure_future(generate(client, fields={"rid": "this"}, max_new_tokens=470))
+        rid = abort.get("rid", "other")  # 1.0.1 remembers an abort, so an id serves once
+        running = asyncio.ensure_future(generate(client, fields={"rid": rid}, max_new_tokens=470))
         await generate(client, max_new_tokens=4)  # by its end the other has begun
         with pytest.raises(EngineRefused):
             await client.call("/flush_cache", {})
@@ -95,6 +98,28 @@ async def test_replies_name_the_weight_version(connect):
         await client.call("/update_weight_version", {"new_version": "7", "abort_all_requests": False})
         assert (await generate(client, max_new_tokens=1))["meta_info"]["weight_version"] == "7"
         assert (await client.call("/model_info"))["weight_version"] == "7"
+
+
+@in_a_loop
+async def test_an_update_that_a_dead_trainer_left_open_does_not_stop_the_next(connect):
+    async with connect() as dead, connect() as client:
+        await dead.begin_update()
+        await client.begin_update()
+        await client.end_update()
+        assert len((await generate(client, max_new_tokens=2))["output_ids"]) == 2
+
+
+@pytest.mark.parametrize(("version", "warnings"), [("0.5.17", 0), ("1.0.1", 0), ("1.2.0", 1)])
+@in_a_loop
+async def test_an_untested_version_is_named_once(caplog, version, warnings):
+    server = await ScriptedEngine().start()
+    server.info["version"] = version
+    client = SGLangClient(server.address, None, 60)
+    for _ in range(2):
+        await client.server_info(5)
+    await client.close()
+    await server.stop()
+    assert caplog.text.count(f"runs SGLang {version}; slimerl is tested with 0.5.17 and 1.0.1") == warnings
 
 
 @in_a_loop
