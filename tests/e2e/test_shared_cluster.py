@@ -16,11 +16,11 @@ import pytest
 
 from slimerl.cluster import reaper
 from tests.e2e.harness import GAP, HOOKS, QUIET, Command, assert_in_step, free_port, grpo, train, trained
+from tests.e2e.namespaces import HEAD, OTHER, inside, two_hosts
 
 pytestmark = pytest.mark.e2e
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
-HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 
 
 @pytest.fixture(autouse=True)
@@ -52,24 +52,6 @@ def ray_node(log, flags, enter=(), env=None):
         yield psutil.Process(node.pid)
     finally:
         reaper.stop(node)
-
-
-@contextlib.contextmanager
-def namespace():
-    """Yields the process that holds it."""
-    command = ["unshare", "--net", "sh", "-c", "ip link set lo up && echo && read _"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("cannot make a network namespace")
-        yield holder.pid
-
-
-def inside(pid):
-    return ["nsenter", f"--net=/proc/{pid}/ns/net"]
-
-
-def ip(pid, words):
-    subprocess.run([*inside(pid), "ip", *words.split()], check=True, timeout=30)
 
 
 def test_a_job_says_what_it_waits_for_until_the_timeout(tiny_model, tmp_path):
@@ -122,11 +104,7 @@ def test_ray_job_submit_on_two_nodes(tiny_model, tmp_path):
     )
     flags = f"{grpo(tiny_model(), tmp_path)} {layout} --run-dir {tmp_path}/run --save {tmp_path}/save"
     with contextlib.ExitStack() as stack:
-        head, other = stack.enter_context(namespace()), stack.enter_context(namespace())
-        ip(head, f"link add wire type veth peer name wire netns {other}")
-        for pid, address in ((head, HEAD), (other, OTHER)):
-            ip(pid, f"address add {address}/24 dev wire")
-            ip(pid, "link set wire up")
+        head, other = stack.enter_context(two_hosts())
         for pid, address, role in ((head, HEAD, "--head"), (other, OTHER, f"--address={HEAD}:6379")):
             own = f"{role} --node-ip-address={address} --num-cpus=2"
             stack.enter_context(ray_node(tmp_path / f"{address}.log", own, inside(pid)))
