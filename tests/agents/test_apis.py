@@ -154,8 +154,8 @@ async def test_tools_need_a_parser_and_a_template_that_shows_them(stack, tmp_pat
             await agent.chat([*HELLO, made, *HELLO])
         assert agent.engine.requests == []
     for flag in ("--sglang-tool-call-parser", "--sglang-reasoning-parser"):
-        with pytest.raises(UsageError, match=f"the engine has no {flag} qwen"):
-            async with episode(stack, f"{flag} qwen"):
+        with pytest.raises(UsageError, match=f"the engine has no {flag} absent"):
+            async with episode(stack, f"{flag} absent"):
                 pass
 
 
