@@ -59,8 +59,10 @@ def serve(argv: list[str]) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="any other address needs SLIMERL_ENGINE_KEY")
     parser.add_argument("--device", choices=["cpu", "cuda"])
     parser.add_argument("--rollout-num-gpus-per-engine", type=int, default=1, help="the TP size")
+    parser.add_argument("--disable-decode-kernels", action="store_true", help="decode with SGLang's own")
     known, rest = parser.parse_known_args(argv)
-    serve(known.hf_checkpoint, known.host, known.port, known.device, known.rollout_num_gpus_per_engine, rest)
+    place = known.host, known.port, known.device, known.rollout_num_gpus_per_engine
+    serve(known.hf_checkpoint, *place, rest, not known.disable_decode_kernels)
 
 
 def doctor(argv: list[str]) -> None:

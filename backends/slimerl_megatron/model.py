@@ -34,7 +34,14 @@ from slimerl_megatron.layers.experts import (
     replay_routes,
 )
 from slimerl_megatron.layers.latent_attention import LatentAttention
-from slimerl_megatron.layers.linear import NormColumnLinear, PostNormMLP, RMSNorm, RowLinear, SwigluMLP
+from slimerl_megatron.layers.linear import (
+    NormColumnLinear,
+    PostNormMLP,
+    RMSNorm,
+    RowLinear,
+    SwigluMLP,
+    use_fp8,
+)
 
 MIXERS = {"attention": Attention, "latent": LatentAttention, "delta_net": GatedDeltaNet}
 
@@ -63,6 +70,8 @@ def build_model(
     for spec, each in zip(specs, network.decoder.layers, strict=True):
         if settings.moe_enable_routing_replay and spec.mlp == "experts":
             replay_routes(each)
+    if plan.fp8:
+        use_fp8(network, plan.fp8)
     return network
 
 
@@ -75,6 +84,8 @@ def transformer_config(
         more |= parallel.model_dump(
             include={"recompute_granularity", "recompute_method", "recompute_num_layers"}
         )
+    if plan.fp8 and engine:
+        more |= {"fp8": plan.fp8, "fp8_recipe": config.model.fp8_recipe}
     if model.experts:
         more |= {
             "num_moe_experts": model.experts,

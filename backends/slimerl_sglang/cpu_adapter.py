@@ -1,21 +1,16 @@
 """What a CPU engine needs beyond its platform plug-in. It applies to this process and those that it forks."""
 
-import json
 import multiprocessing
 import os
-import pkgutil
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import sglang
 import torch
 
 from slimerl_sglang import cpu_kernels
 from slimerl_sglang.release import PINNED
 
-FILES = {"qwen3_5_moe": "qwen3_5", "deepseek_v3": "deepseek_v2", "kimi_k2": "deepseek_v2"}  # SGLang's
-KERNELS = {
+KERNELS = {  # by SGLang's file for the model
     "qwen3_5": cpu_kernels.for_delta_nets,
     "deepseek_v2": cpu_kernels.for_latent_attention,
     "glm4_moe_lite": cpu_kernels.for_latent_attention,
@@ -23,26 +18,16 @@ KERNELS = {
 }
 
 
-def adapt(model: Path) -> None:
+def adapt(model_file: str) -> None:
     """Must come before SGLang's server is imported."""
     # The readers of its shared-memory queue spin, on cores that the trainer needs.
     os.environ.setdefault("SGLANG_USE_MESSAGE_QUEUE_BROADCASTER", "0")
-    family = json.loads((model / "config.json").read_bytes())["model_type"]
-    _skip_other_models(FILES.get(family, family))
     _fork_workers()
     _split_as_on_a_gpu()
     _use_only_gloo()
     _check_weights_on_the_cpu()
     _never_pin_memory()
-    KERNELS.get(FILES.get(family, family), lambda: None)()
-
-
-def _skip_other_models(wanted: str) -> None:
-    """SGLang would import each of its model files, which takes seconds."""
-    names = [module.name for module in pkgutil.iter_modules([f"{sglang.__path__[0]}/srt/models"])]
-    if wanted in names:
-        others = ",".join(name for name in names if name != wanted)
-        os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", others)
+    KERNELS.get(model_file, lambda: None)()
 
 
 def _fork_workers() -> None:

@@ -6,18 +6,28 @@ SGLang logs its own key and returns it from /server_info, so it is never told on
 """
 
 import argparse
+import functools
 import gc
+import json
 import os
+import pkgutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, NoReturn
 
 from slimerl.system.network import stop_name_lookups
-from slimerl.types.engine import KEY_VARIABLE
+from slimerl.types.engine import DECODE_KERNELS, HOLD_VARIABLE, KEY_VARIABLE
 from slimerl.types.errors import suggestion
 from slimerl_sglang.cpu_plugin import activate
 from slimerl_sglang.release import PINNED
+
+FILES = {
+    "qwen3_5_moe": "qwen3_5",
+    "deepseek_v3": "deepseek_v2",
+    "kimi_k2": "deepseek_v2",
+}  # SGLang's, by family
 
 
 def serve(argv: list[str]) -> None:
@@ -30,10 +40,13 @@ def serve(argv: list[str]) -> None:
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    family = json.loads(Path(argv[argv.index("--model-path") + 1], "config.json").read_bytes())["model_type"]
+    if "--speculative-algorithm" not in argv:  # a draft model has a file of its own
+        _skip_other_models(FILES.get(family, family))
     if activate():
         from slimerl_sglang.cpu_adapter import adapt
 
-        adapt(Path(argv[argv.index("--model-path") + 1]))
+        adapt(FILES.get(family, family))
     from sglang.srt.entrypoints.http_server import app, launch_server
     from sglang.srt.server_args import prepare_server_args
 
@@ -41,7 +54,19 @@ def serve(argv: list[str]) -> None:
     gc.enable()
     if key:
         _require(key, app)
-    launch_server(prepare_server_args(argv), run_scheduler_process_func=_run_scheduler)
+    its_own = [word for word in argv if word != f"--{DECODE_KERNELS}"]
+    scheduler = functools.partial(_run_scheduler, its_own != argv and PINNED)
+    launch_server(prepare_server_args(its_own), run_scheduler_process_func=scheduler)
+
+
+def _skip_other_models(wanted: str) -> None:
+    """SGLang would import each of its model files, which takes seconds."""
+    import sglang
+
+    names = [module.name for module in pkgutil.iter_modules([f"{sglang.__path__[0]}/srt/models"])]
+    if wanted in names:
+        others = ",".join(name for name in names if name != wanted)
+        os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", others)
 
 
 def _require(key: str, app: Any) -> None:
@@ -54,9 +79,15 @@ def _require(key: str, app: Any) -> None:
     return add_api_key_middleware(app, get_keys=lambda: (key, key))
 
 
-def _run_scheduler(*args: Any, **kwargs: Any) -> None:
+def _run_scheduler(decode_kernels: bool, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.managers.scheduler import run_scheduler_process
 
+    if decode_kernels:
+        from slimerl_sglang.decode.plugin import register
+
+        register()
+    while os.path.exists(os.environ.get(HOLD_VARIABLE, "")):
+        time.sleep(0.05)
     stop_name_lookups()  # it will join the trainer's store for a broadcast
     run_scheduler_process(*args, **kwargs)
 
@@ -88,5 +119,7 @@ def check(names: list[str], argv: list[str]) -> None:
         sys.exit(f"unknown flag --sglang-{unknown[0][2:]}{advice}")
 
 
-if __name__ == "__main__":
+if __name__ == "__mp_main__":  # a spawned worker, which is about to import everything again
+    gc.set_threshold(100_000)
+elif __name__ == "__main__":
     check(sys.argv[2].split(), sys.argv[3:]) if sys.argv[1:2] == ["--check"] else serve(sys.argv[1:])

@@ -36,6 +36,13 @@ def build_tree(sequences: list[np.ndarray], share: bool, size: int = 0, multiple
     return Tree(tokens, positions, ends, paths)
 
 
+def leaf_paths(tree: Tree) -> list[np.ndarray]:
+    """From a root to each leaf, in the leaves' order. The padding counts as one more path."""
+    by_leaf = {path[-1]: path for path in tree.paths if len(path) and tree.ends[path[-1]] == path[-1] + 1}
+    padding = np.arange(max(by_leaf, default=-1) + 1, len(tree.ends))
+    return [by_leaf[leaf] for leaf in sorted(by_leaf)] + [padding] * bool(len(padding))
+
+
 def prefix_order(sequences: list[np.ndarray]) -> list[int]:
     """An order in which each sequence shares the most with the one before it."""
     return sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())

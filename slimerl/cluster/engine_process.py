@@ -28,8 +28,8 @@ class EngineProcess:
         self.host = placement.nodes[engine.slots[0].bundle].address
         self.listens_at = LOOPBACK if self.host == ray.util.get_node_ip_address() else self.host
 
-    async def start(self, key: str, seed: int) -> str:
-        """Returns the address at which it will answer."""
+    async def start(self, key: str, seed: int, held: bool = False) -> str:
+        """Returns the address at which it will answer. A held one only does its imports until `release`."""
         ask, first = self.ask, self.bundles[0]
         flags = {"model-path": self.model, "tp-size": sum(map(len, self.parts)), "random-seed": seed}
         flags["nccl-port"] = await ask(first, Host.reserve_port, f"{self.name} collectives", self.host)
@@ -44,8 +44,11 @@ class EngineProcess:
             variables = self.placement.variables(slots, self.generation.environment, self.name)
             variables[KEY_VARIABLE] = key
             arguments = ["-m", SERVER, *as_argv(self.flags | own)]
-            await ask(slots[0].bundle, Host.start, self.name, arguments, variables, log)
+            await ask(slots[0].bundle, Host.start, self.name, arguments, variables, log, held)
         return f"{self.listens_at}:{ports[0]}"
+
+    async def release(self) -> None:
+        await asyncio.gather(*(self.ask(bundle, Host.release, self.name) for bundle in self.bundles))
 
     async def ending(self) -> str | None:
         """How it ended, with the end of its log; None while it runs."""

@@ -16,6 +16,7 @@ from slimerl.cluster import reaper
 from slimerl.cluster.preflight import missing_tools
 from slimerl.cluster.variables import NodeEnvironment, node_environment
 from slimerl.system.network import LOOPBACK, address_towards, hold_port, interface_variables
+from slimerl.types.engine import HOLD_VARIABLE
 
 TAIL_LINES = 25
 
@@ -32,6 +33,7 @@ class Host:
     def __init__(self) -> None:
         self.reapers: dict[str, subprocess.Popen[bytes]] = {}
         self.ports: dict[str, socket.socket] = {}
+        self.holds: dict[str, Path] = {}
 
     def describe(self, peer: str | None) -> NodeInfo:
         """`peer` is a host outside the cluster that must reach us, even if Ray is on loopback."""
@@ -48,12 +50,22 @@ class Host:
         self.ports[name] = hold_port(address)
         return self.ports[name].getsockname()[1]
 
-    def start(self, name: str, arguments: list[str], variables: dict[str, str], log: Path) -> None:
+    def start(
+        self, name: str, arguments: list[str], variables: dict[str, str], log: Path, held: bool = False
+    ) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
+        if held:
+            self.holds[name] = hold = log.with_suffix(".hold")
+            hold.touch()
+            variables = variables | {HOLD_VARIABLE: str(hold)}
         with log.open("ab") as output:
             self.reapers[name] = reaper.start(
                 [sys.executable, *arguments], env=os.environ | variables, stdout=output, stderr=output
             )
+
+    def release(self, name: str) -> None:
+        if name in self.holds:
+            self.holds.pop(name).unlink(missing_ok=True)
 
     def ending(self, name: str) -> str | None:
         status = self.reapers[name].poll()
@@ -68,6 +80,7 @@ class Host:
     def stop(self, name: str) -> None:
         if name in self.reapers:
             reaper.stop(self.reapers.pop(name))
+        self.release(name)
 
     def state(self, pid: int) -> str:
         try:

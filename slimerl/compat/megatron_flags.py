@@ -9,7 +9,11 @@ SPECS = tuple(
 
 TRAINING: dict[str, Rule] = {
     "bf16": Unneeded("training is in bf16 on a GPU and in fp32 on a CPU"),
-    "fp16 fp8-*": Refused("training is in bf16 on a GPU and in fp32 on a CPU; leave it out"),
+    "fp16": Refused("training is in bf16 on a GPU and in fp32 on a CPU; leave it out"),
+    "fp8-param-gather": Refused("weights stay in bf16, and are cast for each product; leave it out"),
+    "fp8-amax-* fp8-margin fp8-interval": Unneeded(
+        "a scale comes from the tensor itself, not from a history"
+    ),
     "optimizer": Unneeded("the optimizer is AdamW", only=("adam",)),
     "use-distributed-optimizer": Unneeded("the optimizer is always distributed"),
     "use-precision-aware-optimizer": Unneeded("the optimizer's state is always in fp32"),
@@ -21,7 +25,7 @@ TRAINING: dict[str, Rule] = {
     "no-check-for-nan-in-loss-and-grad": Unneeded("the check for a non-finite gradient stays on"),
     "deterministic-mode": Unneeded("--seed fixes the random choices; GPU runs may differ in the last bits"),
     "attention-dropout": Unneeded("attention has no dropout", only=("0",)),
-    "attention-backend use-flash-attn": Unneeded("prefix trees run on flex attention"),
+    "attention-backend use-flash-attn": Unneeded("the trainer chooses its own kernels"),
     "attention-softmax-in-fp32": Unneeded("attention's softmax is always in fp32"),
     "no-gradient-accumulation-fusion no-masked-softmax-fusion no-rope-fusion": Unneeded(
         "the trainer chooses its own kernels"

@@ -69,7 +69,7 @@ MODEL: dict[str, Rule] = {
     "enable-mtp-training mtp-num-layers mtp-loss-scaling-factor": Refused(
         "a multi-token prediction layer is not trained, only kept in exports; leave it out"
     ),
-    "megatron-deepgemm-*": Refused("the trainer has no fp8; --use-tis corrects for an engine that differs"),
+    "megatron-deepgemm-*": Refused("use --fp8-format; --use-tis corrects for an engine that differs"),
     "true-on-policy-mode": Refused("trainer and engine use different kernels; --use-tis corrects for that"),
     "qwen-gdn-backend": Unneeded("the trainer has its own gated delta net, which shares prefixes"),
 }

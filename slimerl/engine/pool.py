@@ -25,7 +25,9 @@ ENDING_SECONDS = 5
 class Process(Protocol):
     host: str
 
-    async def start(self, key: str, seed: int) -> str: ...
+    async def start(self, key: str, seed: int, held: bool) -> str: ...
+
+    async def release(self) -> None: ...
 
     async def ending(self) -> str | None: ...
 
@@ -104,10 +106,12 @@ class EnginePool:
 
         await together(attempt(engine) for engine in engines if engine.health.state is not State.DOWN)
 
-    async def start(self) -> None:
+    async def start(self, devices_free: asyncio.Event | None = None) -> None:
+        """Until `devices_free` is set, the engines only do their imports."""
+
         async def first_start(engine: Engine) -> None:
             for _ in range(PORT_ATTEMPTS):
-                if (failure := await self.revive(engine)) is None:
+                if (failure := await self.revive(engine, devices_free)) is None:
                     return
                 if not any(words in failure.lower() for words in ("already in use", "eaddrinuse")):
                     break
@@ -116,7 +120,7 @@ class EnginePool:
 
         await together(map(first_start, self.engines))
 
-    async def revive(self, engine: Engine) -> str | None:
+    async def revive(self, engine: Engine, devices_free: asyncio.Event | None = None) -> str | None:
         """Starts or reaches an engine. Returns what went wrong, if anything did."""
         address, key, faults = engine.plan.address or "", os.environ.get(KEY_VARIABLE), self.faults
         if engine.process:
@@ -124,7 +128,10 @@ class EnginePool:
             self._starts += 1  # no two lives, of this engine or another, sample with one seed
             key = self._key
             seed = hash((self.config.model.seed, self.version, self._starts)) % 2**30
-            address = await engine.process.start(key, seed)
+            address = await engine.process.start(key, seed, bool(devices_free))
+            if devices_free:
+                await devices_free.wait()
+                await engine.process.release()
         engine.client = client = connect(address, key, self.faults.distributed_timeout_minutes * 60)
         seconds = faults.engine_start_timeout if engine.process else faults.rollout_health_check_timeout
         joining = asyncio.create_task(self._warm_up(engine, seconds))

@@ -1,6 +1,7 @@
 """One attempt at a run on Ray: places it, checks its devices, and runs the loop to its end."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -40,13 +41,19 @@ async def attempt(
         peer = urlsplit("//" + external.removeprefix("http://")).hostname if external else None
         placing = place(plan.reservation, inputs.config.faults.placement_timeout, lacks, peer)
         placement = await stack.enter_async_context(placing)
-        ranks = await _preflight(stack, inputs, placement, logs)
+        await placement.check_tools(plan.engine_slots, plan.offloaded_slots)
+        ranks = None
+        if trainer := plan.trainer:
+            members = workers(placement, "trainer", trainer.slots, trainer.environment, logs)
+            ranks = ActorGroup(placement, await stack.enter_async_context(members), inputs.config)
         processes: dict[str, Process] = {}
         if generation := plan.generation:
             for engine in (engine for engine in generation.engines if engine.slots):
                 model = local_folder(engine.frozen.checkpoint) if engine.frozen else inputs.hf_folder
                 processes[engine.name] = EngineProcess(placement, generation, engine, model, logs)
-        return await start_roles(stack, inputs, start, logger, ranks, processes, placement.host_memory), ranks
+        preflight = functools.partial(_preflight, inputs, placement, ranks, logs)
+        roles = ranks, processes, placement.host_memory, preflight
+        return await start_roles(stack, inputs, start, logger, *roles), ranks
 
     async def until_sigterm() -> None:
         await sigterm.wait()
@@ -72,21 +79,13 @@ async def attempt(
         await watched(finished(), stop_on(sigterm, run, main), logger.phases.show(), *watchers)
 
 
-async def _preflight(
-    stack: AsyncExitStack, inputs: Inputs, placement: Placement, logs: Path
-) -> ActorGroup | None:
-    """One collective over every device of the job, the engines' too. Returns the trainer's group."""
-    plan, config = inputs.plan, inputs.config
-    await placement.check_tools(plan.engine_slots, plan.offloaded_slots)
-    slots = plan.trainer.slots if plan.trainer else ()
-    environment = plan.trainer.environment if plan.trainer else Environment({})
-    ranks = await stack.enter_async_context(workers(placement, "trainer", slots, environment, logs))
-    others = [slot for slot in plan.reservation.slots if slot not in slots]
-    plain = replace(environment, memory_saver=False)
+async def _preflight(inputs: Inputs, placement: Placement, ranks: ActorGroup | None, logs: Path) -> None:
+    """One collective over every device of the job, the engines' too. Then one over the trainer's alone."""
+    plan, trainer = inputs.plan, inputs.plan.trainer
+    others = [slot for slot in plan.reservation.slots if not (trainer and slot in trainer.slots)]
+    plain = replace(trainer.environment, memory_saver=False) if trainer else Environment({})
     async with workers(placement, "preflight", others, plain, logs) as rest:
         if rest:
-            await ActorGroup(placement, ranks + rest, config).form()
-    if not ranks:
-        return None
-    await (trainer := ActorGroup(placement, ranks, config)).form()
-    return trainer
+            await ActorGroup(placement, (ranks.members if ranks else []) + rest, inputs.config).form()
+    if ranks:
+        await ranks.form()

@@ -46,6 +46,7 @@ async def start_roles(
     ranks: Ranks | None,
     processes: dict[str, Process],
     host_memory: Callable[[], Awaitable[Metrics]],
+    preflight: Callable[[], Awaitable[None]] | None = None,
 ) -> Run:
     """`processes` are those of our own engines, by name. `stack` stops all that is started."""
     config, plan, hooks, run_dir = inputs.config, inputs.plan, inputs.hooks, logger.tracker.run_dir
@@ -58,23 +59,26 @@ async def start_roles(
     dispatcher = await _dispatcher(stack, inputs, processes, start.rollout_id) if plan.generation else None
     colocation = Colocation(plan, ranks, dispatcher, progress, logger.watch)
 
+    devices_free = asyncio.Event()
+
     async def load_trainer() -> None:
+        if preflight:
+            await preflight()
+        if not (plan.generation and plan.generation.start_after_trainer):
+            devices_free.set()
         if ranks:
             await ranks.load(trainer_setup(inputs, start, run_dir))
             await colocation.offload_trainer("weights", "optimizer")
             log.info("the trainer is ready")
+        devices_free.set()
 
     async def start_engines() -> None:
         if dispatcher:
-            await dispatcher.pool.start()
+            await dispatcher.pool.start(devices_free)
             log.info(f"{len(dispatcher.pool.engines)} engine(s) ready")
 
     log.info(f"starting; the logs are in {run_dir / 'logs'}")
-    if plan.generation and plan.generation.start_after_trainer:
-        await load_trainer()
-        await start_engines()
-    else:
-        await together([load_trainer(), start_engines()])
+    await together([load_trainer(), start_engines()])
     if dispatcher and ranks:
         buckets = await ranks.one(0, TrainerRank.buckets)
         colocation.weights = WeightUpdater(dispatcher.pool, ranks, buckets, hooks, logger.watch, run_dir)

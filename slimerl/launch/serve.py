@@ -14,13 +14,21 @@ from slimerl.launch.preview import check_server_flags
 from slimerl.plan.environment import server_environment
 from slimerl.plan.hardware import this_node
 from slimerl.plan.plan import Device
-from slimerl.plan.server_flags import as_argv, server_flags
+from slimerl.plan.server_flags import as_argv, decode_flags, server_flags
 from slimerl.system.network import interface_variables
 from slimerl.types.engine import KEY_VARIABLE, SERVER
 from slimerl.types.errors import SlimerlError, UsageError
 
 
-def serve(checkpoint: str, host: str, port: int, device: Device | None, tensor: int, argv: list[str]) -> None:
+def serve(
+    checkpoint: str,
+    host: str,
+    port: int,
+    device: Device | None,
+    tensor: int,
+    argv: list[str],
+    decode_kernels: bool = True,
+) -> None:
     given = split_flags(argv)
     for name in (name for name in given if not name.startswith("sglang-")):
         raise UsageError(f"unknown flag --{name}; the server's own flags are spelled --sglang-{name}")
@@ -43,6 +51,8 @@ def serve(checkpoint: str, host: str, port: int, device: Device | None, tensor: 
     model = read_architecture(folder)
     if model.experts and device == "cuda":
         ours["moe-runner-backend"] = ("triton",)  # so that a job can update it
+    if decode_kernels:
+        ours |= decode_flags(user, device, model)
     flags = server_flags(user, device, model.longest_context, model, ours)
     check_server_flags(user)
     for problem in missing_tools(None, compilers=device == "cuda"):

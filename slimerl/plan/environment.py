@@ -1,5 +1,7 @@
 """The environment variables of trainer ranks and engines, where the two must agree or a default hurts."""
 
+import os
+
 from slimerl.plan.mode import Mode
 from slimerl.plan.plan import ON_A_CPU, Device, Environment
 from slimerl.types.errors import UsageError
@@ -13,6 +15,15 @@ ENGINE_DEFAULTS = {
 }
 # glibc would hand each large tensor back to the kernel, and a long micro-batch would fault it in again.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "-1"}
+KERNEL_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "TVM_FFI_CACHE_DIR": "tvm-ffi",
+    "SGLANG_DG_CACHE_DIR": "deep-gemm",
+    "SGLANG_CACHE_DIR": "sglang",
+    "CUDA_CACHE_PATH": "cuda",
+}
 NVLINK_BETWEEN_NODES = ("GB200", "GB300")
 
 
@@ -23,7 +34,7 @@ def trainer_environment(mode: Mode, offload: bool) -> Environment:
             variables | ON_A_CPU | mode.config.cluster.train_env_vars, defaults=KEEP_FREED_MEMORY
         )
     return Environment(
-        variables | mode.config.cluster.train_env_vars | _nccl_variables(mode),
+        variables | _kernel_caches(mode) | mode.config.cluster.train_env_vars | _nccl_variables(mode),
         memory_saver=offload,
         defaults={CUMEM: _default_cumem(mode)},
         # CUDA IPC of an expandable segment needs a system call that containers often deny.
@@ -39,7 +50,7 @@ def engine_environment(mode: Mode, offload: bool) -> Environment:
     if mode.device == "cpu":
         return alone
     return Environment(
-        alone.variables | _nccl_variables(mode),
+        alone.variables | _kernel_caches(mode) | _nccl_variables(mode),
         defaults=alone.defaults | {CUMEM: _default_cumem(mode)},
         ordinary_segments=offload,
     )
@@ -53,6 +64,13 @@ def server_environment(device: Device, threads: int) -> Environment:
     variables |= ON_A_CPU | {"SLIMERL_CPU_ENGINE": "1", "OMP_NUM_THREADS": str(threads)}
     variables["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # it does not follow --dtype
     return Environment(variables, defaults=ENGINE_DEFAULTS)
+
+
+def _kernel_caches(mode: Mode) -> dict[str, str]:
+    folder = mode.config.cluster.kernel_cache_dir
+    return (
+        {name: os.path.abspath(f"{folder}/{part}") for name, part in KERNEL_CACHES.items()} if folder else {}
+    )
 
 
 def _nccl_variables(mode: Mode) -> dict[str, str]:

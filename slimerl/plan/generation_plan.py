@@ -11,11 +11,10 @@ from slimerl.plan.lora_plan import lora_flags
 from slimerl.plan.memory import CUDA_CONTEXTS
 from slimerl.plan.mode import Mode
 from slimerl.plan.plan import EnginePlan, GenerationPlan, Memory, TrainerPlan, Transport
-from slimerl.plan.server_flags import server_flags, whole_number
+from slimerl.plan.server_flags import DETERMINISTIC, decode_flags, server_flags, whole_number
 from slimerl.types.errors import UsageError
 
 ENGINE_SHARE = 0.8  # of the memory that it finds free; the rest is for its activations and our buckets
-DETERMINISTIC = {"enable-deterministic-inference", "rl-on-policy-target"}
 
 
 def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, Memory]) -> GenerationPlan:
@@ -39,6 +38,8 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         else:
             ours = _policy_flags(mode, trainer, offload)
         ours |= _memory_flags(mode, trainer, memory, offload)
+        if not config.engine.disable_decode_kernels:
+            ours |= decode_flags(ours | group.flags, mode.device, model)
         flags = server_flags(group.flags, mode.device, mode.context, model, ours)
         engines.append(EnginePlan(f"engine-{i}", slots, None, transport, colocated, flags, group.frozen))
     staleness = config.weights.max_weight_staleness

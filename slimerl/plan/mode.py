@@ -32,7 +32,7 @@ OF_ENGINES = (
     "custom_update_weight_post_write_path engine_start_timeout rollout_health_check_interval "
     "rollout_health_check_timeout rollout_health_check_first_wait"
 )
-OF_OWN_ENGINES = "rollout_num_gpus rollout_num_gpus_per_engine max_engine_restarts"
+OF_OWN_ENGINES = "rollout_num_gpus rollout_num_gpus_per_engine max_engine_restarts disable_decode_kernels"
 OF_GENERATION = (
     f"{SAMPLE_HOOKS} rm_type custom_rm_path group_rm rm_url reward_timeout reward_workers rollout_top_p "
     "rollout_top_k rollout_stop rollout_stop_token_ids rollout_skip_special_tokens over_sampling_batch_size "
@@ -40,11 +40,15 @@ OF_GENERATION = (
     "judge_url judge_model judge_template rollout_top_p_max_tokens"
 )
 OF_RESPONSES = "rollout_temperature rollout_max_response_len reward_key"  # which a replay's loss reads too
-OF_GPUS = "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu"
+OF_GPUS = (
+    "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu disable_decode_kernels "
+    "kernel_cache_dir"
+)
 OF_PROMPTS = "data rollout_function_path data_source_path buffer_filter_path"
 OF_TRAINER = (
     f"{TRAINER_HOOKS} lora parallel optimizer algorithm checkpoint actor_num_nodes actor_num_gpus_per_node "
     "colocate ref_load ref_update_interval transformer_impl hidden_dropout train_vision_tower "
+    "fp8_format fp8_recipe "
     "global_batch_size num_steps_per_rollout "
     "max_tokens_per_gpu micro_batch_size use_dynamic_batch_size disable_prefix_sharing log_probs_chunk_size "
     "keep_zero_advantage_samples update_weight_transport update_weight_buffer_size update_weight_disk_dir "

@@ -4,9 +4,12 @@ from slimerl.config.architecture import Architecture
 from slimerl.config.flags import Flags
 from slimerl.plan.memory import CPU_CACHE_TOKENS
 from slimerl.plan.plan import Device, dtype_on
+from slimerl.types.engine import DECODE_KERNELS
 from slimerl.types.errors import UsageError
 
 CONTEXT_MARGIN = 8  # SGLang stops 2 tokens short of its length, and takes prompts 6 short
+
+DETERMINISTIC = {"enable-deterministic-inference", "rl-on-policy-target"}
 
 RESERVED = {
     "model-path model config": "use --hf-checkpoint",
@@ -52,6 +55,19 @@ def server_flags(user: Flags, device: Device, context: int, model: Architecture,
             flags |= {"attention-backend": ("torch_native",), "disable-hybrid-swa-memory": ()}
             flags["moe-runner-backend"] = ("triton",)  # its default would store the experts transposed
     return flags | ours | user
+
+
+def decode_flags(flags: Flags, device: Device, model: Architecture) -> Flags:
+    """Those that turn our decode kernels on where they apply, given the engine's other flags."""
+    if device == "cpu" or flags.keys() & {*DETERMINISTIC, "speculative-algorithm"}:
+        return {}
+    shares = "disable-radix-cache" not in flags and flags.get("kv-cache-dtype", ("auto",))[0] in (
+        "auto",
+        "bf16",
+        "bfloat16",
+    )
+    faster = shares and not model.latent and model.head_dim in (64, 128, 256)
+    return {DECODE_KERNELS: ()} | ({"decode-attention-backend": ("triton",)} if faster else {})
 
 
 def whole_number(flags: Flags, name: str) -> int | None:

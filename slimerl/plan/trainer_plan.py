@@ -1,5 +1,7 @@
 """The part of planning that decides what the trainer holds and computes."""
 
+import bisect
+import re
 from dataclasses import replace
 
 from slimerl.config.options import Config, flag
@@ -8,13 +10,16 @@ from slimerl.plan.environment import trainer_environment
 from slimerl.plan.hardware import GIB
 from slimerl.plan.layout import check_split
 from slimerl.plan.lora_plan import plan_lora
-from slimerl.plan.memory import trainer_memory
+from slimerl.plan.memory import CUDA_CONTEXTS, CUDA_GRAPHS, trainer_memory
 from slimerl.plan.mode import TRAINER_HOOKS, Mode
 from slimerl.plan.plan import Environment, Memory, Packing, TrainerPlan
 from slimerl.types.errors import UsageError
 
 DEFAULT_GAP = {"cpu": 0.005, "cuda": 0.2}
-DEFAULT_TOKENS = {"cpu": 2048, "cuda": 8192}
+FP8_GAP = 0.4
+DEFAULT_TOKENS = {"cpu": 2048, "cuda": 8192}  # in a micro-batch, where the memory estimate does not decide
+TOKEN_CHOICES = range(1024, 32768 + 1, 1024)
+WORKING_SHARE = 0.7  # of the free memory; the rest is for fragments, buckets and experts that get more tokens
 WITH_TRANSFORMER_ENGINE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 BY_GROUP = ("grpo", "gspo", "cispo", "rloo")  # the estimators whose advantages need only a sample's group
 # With any of these, a gradient depends on the other groups or on their order, or a hook sees them all first.
@@ -23,6 +28,7 @@ NEED_THE_WHOLE_ROLLOUT = {
     *("normalize_advantages", "hidden_dropout", "rollout_function_path", "custom_rollout_log_function_path"),
     *("rollout_sample_filter_path", "rollout_all_samples_process_path"),
 } - {"custom_megatron_init_path"}
+WITHOUT_FP8 = re.compile(r"\b(A\d+G?|RTX 30\d\d)\b")  # the names of Ampere cards
 RESIDENT_SHARE = 0.4  # a trainer below this share of the card leaves an engine enough to stay beside it
 
 
@@ -40,7 +46,7 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
     if config.model.ref_load:
         mode.notes.add("a run with no checkpoint to resume starts from the weights of --ref-load")
     copy = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
-    gap = config.weights.max_logprob_gap or DEFAULT_GAP[mode.device]
+    gap = config.weights.max_logprob_gap or (FP8_GAP if config.model.fp8_format else DEFAULT_GAP[mode.device])
     restarts = config.faults.max_restarts
     trainer = TrainerPlan(
         slots=slots,
@@ -61,6 +67,7 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
         max_restarts=(2 if config.checkpoint.save else 0) if restarts is None else restarts,
         environment=Environment({}),
         transformer_engine=takes_engine and config.model.transformer_impl == "transformer_engine",
+        fp8=config.model.fp8_format,
         vision_tower=bool(
             mode.model.vision and config.changed() & {"multimodal_keys", "check_weight_update_equal"}
         ),
@@ -68,6 +75,8 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
     )
     if trainer.steps_per_rollout == 1:
         mode.notes.unused("a rollout has no later step", "use_routing_replay")
+    _check_fp8(mode, trainer)
+    trainer = _sized_to_the_card(mode, trainer)
     offload = _offloads(mode, trainer)
     if not offload:
         mode.notes.unused("no host copy is kept without offloading", "disable_weights_backuper")
@@ -77,6 +86,42 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
 def memory_of(mode: Mode, trainer: TrainerPlan) -> Memory:
     chunk = mode.config.batch.log_probs_chunk_size
     return trainer_memory(mode.model, trainer, mode.device, chunk, mode.longest_sample)
+
+
+def _sized_to_the_card(mode: Mode, trainer: TrainerPlan) -> TrainerPlan:
+    """With the largest micro-batch that fits well."""
+    config, card = mode.config, mode.hardware.largest.gpu_memory
+    beside_others = mode.single_gpu or (mode.takes_turns and config.cluster.offload_rollout is False)
+    full_logits = trainer.packing.whole_samples  # which the estimate does not count
+    if config.batch.max_tokens_per_gpu or mode.device == "cpu" or not card or beside_others or full_logits:
+        return trainer
+
+    def sized(tokens: int) -> TrainerPlan:
+        return replace(
+            trainer,
+            packing=replace(trainer.packing, max_tokens=tokens * trainer.parallel.context_parallel_size),
+        )
+
+    least = memory_of(mode, sized(TOKEN_CHOICES[0]))  # the longest sample runs whole in any case
+    free = card - CUDA_CONTEXTS - CUDA_GRAPHS * mode.takes_turns - least.resident
+    pipelined = trainer.parallel.pipeline_model_parallel_size > 1  # it needs many micro-batches to stay full
+    choices = [x for x in TOKEN_CHOICES if x <= DEFAULT_TOKENS["cuda"] or not pipelined]
+    room = max(WORKING_SHARE * free, least.working)
+    return sized(choices[bisect.bisect(choices, room, key=lambda x: memory_of(mode, sized(x)).working) - 1])
+
+
+def _check_fp8(mode: Mode, trainer: TrainerPlan) -> None:
+    if not trainer.fp8:
+        return mode.notes.unused("there is no --fp8-format", "fp8_recipe")
+    if mode.config.model.fp8_recipe != "tensorwise" and not trainer.transformer_engine:
+        raise UsageError("--fp8-recipe blockwise needs Transformer Engine's layers; ours take tensorwise")
+    if mode.device == "cuda" and WITHOUT_FP8.search(name := mode.hardware.largest.gpu_name):
+        raise UsageError(f"--fp8-format needs an Ada, Hopper or later GPU, which {name} is not")
+    if mode.device == "cpu":
+        mode.notes.add("a CPU rounds as FP8 does, but gains no speed")
+    if mode.model.experts:
+        mode.notes.add("--fp8-format leaves the routed experts in bf16")
+    return None
 
 
 def _offloads(mode: Mode, trainer: TrainerPlan) -> bool:

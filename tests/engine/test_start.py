@@ -20,7 +20,7 @@ class Process:
     def __init__(self, address, endings):
         self.address, self.endings, self.seeds = address, endings, []
 
-    async def start(self, key, seed):
+    async def start(self, key, seed, held):
         self.seeds.append(seed)
         return f"127.0.0.1:{free_port()}" if await self.ending() else self.address
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from slimerl_megatron.device import add_product, fused, parameter
+from slimerl_megatron.layers.fp8 import MULTIPLE, Fp8Products
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -107,15 +108,15 @@ class _NormLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, layer: NormColumnLinear) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.layer = layer
-        return _product(layer, layer.all_tokens(_norm(x, **layer.norm_settings())), layer.bias)
+        ctx.layer, ctx.products = layer, _Products(layer)
+        return ctx.products.output(layer.all_tokens(_norm(x, **layer.norm_settings())), layer.bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         (x,), layer = ctx.saved_tensors, ctx.layer
-        grad_normed = _sum_over_ranks(_input_gradient(layer, grad), layer)
+        grad_normed = _sum_over_ranks(ctx.products.input_gradient(grad), layer)
         grad_x, grad_scale, normed = _norm_backward(grad_normed, x, **layer.norm_settings())
-        _accumulate(layer, grad, layer.all_tokens(normed))
+        ctx.products.accumulate(grad, layer.all_tokens(normed))
         if layer.weight.requires_grad:
             layer.layer_norm_weight.main_grad += grad_scale
             if layer.bias is not None:
@@ -150,15 +151,15 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Any, swiglu: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.layer, ctx.swiglu = layer, swiglu
-        return _product(layer, _swiglu(x) if swiglu else x)
+        ctx.products, ctx.swiglu = _Products(layer), swiglu
+        return ctx.products.output(_swiglu(x) if swiglu else x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
-        (x,), grad_x = ctx.saved_tensors, _input_gradient(ctx.layer, grad)
+        (x,), grad_x = ctx.saved_tensors, ctx.products.input_gradient(grad)
         if ctx.swiglu:
             grad_x, x = _swiglu_backward(grad_x, x)
-        _accumulate(ctx.layer, grad, x)
+        ctx.products.accumulate(grad, x)
         return grad_x, None, None, None
 
 
@@ -189,21 +190,36 @@ def for_split_heads(x: Tensor, config: TransformerConfig) -> Tensor:
     return mappings.copy_to_tensor_model_parallel_region(x)
 
 
-def _product(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    output, adapter = linear(x, layer.weight, bias), getattr(layer, "adapter", None)
-    return adapter.add_output(output, x) if adapter and adapter.enabled else output
+class _Products:
+    """The matrix products of one pass through a layer and back, with those of its LoRA adapter."""
+
+    def __init__(self, layer: Any) -> None:
+        self.weight, self.adapter = layer.weight, getattr(layer, "adapter", None)
+        self.fp8 = Fp8Products(layer.weight, layer.fp8) if hasattr(layer, "fp8") else None
+
+    def output(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        output = self.fp8.output(x, bias) if self.fp8 else linear(x, self.weight, bias)
+        return self.adapter.add_output(output, x) if self.adapter and self.adapter.enabled else output
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        grad_x = self.fp8.input_gradient(grad) if self.fp8 else grad @ self.weight
+        return self.adapter.add_input_gradient(grad_x, grad) if self.adapter else grad_x
+
+    def accumulate(self, grad: Tensor, x: Tensor) -> None:
+        if self.weight.requires_grad and self.fp8:
+            self.fp8.accumulate(self.weight.main_grad, x)
+        elif self.weight.requires_grad:
+            add_product(self.weight.main_grad, grad.T, x)
+        elif self.adapter:
+            self.adapter.accumulate(grad, x)
 
 
-def _input_gradient(layer: Any, grad: Tensor) -> Tensor:
-    grad_x, adapter = grad @ layer.weight, getattr(layer, "adapter", None)
-    return adapter.add_input_gradient(grad_x, grad) if adapter else grad_x
-
-
-def _accumulate(layer: Any, grad: Tensor, x: Tensor) -> None:
-    if layer.weight.requires_grad:
-        add_product(layer.weight.main_grad, grad.T, x)
-    elif adapter := getattr(layer, "adapter", None):
-        adapter.accumulate(grad, x)
+def use_fp8(network: Any, kind: str) -> None:
+    """In each parallel layer whose sizes the tensor cores take."""
+    for layer in network.modules():
+        parallel = isinstance(layer, NormColumnLinear | ColumnLinear | RowLinear)
+        if parallel and not any(size % MULTIPLE for size in layer.weight.shape):
+            layer.fp8 = kind
 
 
 def _sum_over_ranks(x: Tensor, layer: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention over a packed forest of prefix trees: flex attention on a GPU, masked SDPA on a CPU.
+"""Attention over a packed forest of prefix trees: cuDNN or flex attention on a GPU, SDPA on a CPU.
 
 Under context parallelism, blocks of nodes go to the ranks in turn, and keys and values are gathered.
 """
@@ -17,8 +17,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from slimerl.batching.tree import Tree
+from slimerl.batching.tree import Tree, leaf_paths
+from slimerl.config.architecture import Architecture
 from slimerl_megatron.device import fused, upload
+from slimerl_megatron.layers.cudnn_attention import HEAD_DIMS, HOPPER, MOST_KEYS, Runs
 
 FLEX_BLOCK = 128
 # Trees are padded to whole blocks, which the compiler cannot know. Saying so makes attention a third faster.
@@ -82,8 +84,20 @@ class TreeParams(PackedSeqParams):
     routes: Any = None  # by layer, [this rank's tokens, top_k]: replayed if there, else recorded
 
 
-def attention_over(tree: Tree, split: ContextSplit, window: int | None, device: torch.device) -> Attend:
-    return (_flex if device.type == "cuda" else _sdpa)(tree, split, window, device)
+def attention_over(
+    tree: Tree, split: ContextSplit, window: int | None, model: Architecture, device: torch.device
+) -> Attend:
+    if device.type != "cuda":
+        return _sdpa(tree, split, window, device)
+    plain = not (window or model.sinks or model.latent or split.ranks > 1) and model.head_dim in HEAD_DIMS
+    # cuDNN adds up the queries' gradients in no fixed order.
+    suits = (
+        torch.cuda.get_device_capability(device) == HOPPER
+        and not torch.are_deterministic_algorithms_enabled()
+    )
+    if plain and suits and sum(map(len, leaf_paths(tree))) <= MOST_KEYS * len(tree.ends):
+        return Runs(tree, device)
+    return _flex(tree, split, window, device)
 
 
 def _sdpa(tree: Tree, split: ContextSplit, window: int | None, device: torch.device) -> Attend:

@@ -178,6 +178,8 @@ class EngineOptions(Options):
 
     rollout_external_engine_addrs: tuple[str, ...] = ()
     """host:port of running engines, used in place of our own. Their key is read from SLIMERL_ENGINE_KEY."""
+    disable_decode_kernels: bool = False
+    """Decode with SGLang's own kernels, which read a shared prefix again for each request."""
     sglang_server_concurrency: Positive = 512
     """Requests in flight on one engine."""
     sglang_config: PathText | None = None
@@ -206,4 +208,4 @@ class WeightOptions(Options):
     max_weight_staleness: Count | None = None
     """train_async.py: most updates between sampling a token and training on it. Default: 1."""
     max_logprob_gap: PositiveFloat | None = None
-    """Stop if an engine's mean log-prob gap to the trainer is larger. Default: 0.005 in fp32, 0.2 in bf16."""
+    """Stop if an engine's mean log-prob gap is larger. Default: fp32 0.005, bf16 0.2, FP8 0.4."""

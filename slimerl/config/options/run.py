@@ -36,6 +36,8 @@ class ClusterOptions(Options):
     """Both of those."""
     disable_weights_backuper: bool = False
     """Keep no host copy of what is on the GPU. Saves host memory, but each offload allocates anew."""
+    kernel_cache_dir: PathText | None = None
+    """Folder that keeps compiled GPU kernels between runs. Default: each compiler's own, in ~ or /tmp."""
     train_env_vars: dict[str, str] = {}
     """More environment variables for the trainer ranks, as JSON."""
 

@@ -18,6 +18,10 @@ class ModelOptions(Options):
     """Train the image encoder too. It is frozen otherwise."""
     transformer_impl: Literal["local", "transformer_engine"] = "local"
     """Whose linear layers to use. transformer_engine needs slimerl[te] and a GPU."""
+    fp8_format: Literal["e4m3", "hybrid"] | None = None
+    """Run the layers' matrix products in FP8. hybrid keeps gradients in E5M2."""
+    fp8_recipe: Literal["tensorwise", "blockwise"] = "tensorwise"
+    """What shares a scale. blockwise needs --transformer-impl transformer_engine."""
     hidden_dropout: Fraction = 0.0
     """Dropout on the embeddings and residual branches. Turns prefix sharing off."""
     seed: Count = 1234
@@ -78,7 +82,7 @@ class BatchOptions(Options):
     num_steps_per_rollout: Positive | None = None
     """Optimizer steps in a rollout; another way to give --global-batch-size."""
     max_tokens_per_gpu: Positive | None = None
-    """Unique tokens in a micro-batch, per CP rank. Default: 8192 on a GPU, 2048 on a CPU."""
+    """Unique tokens in a micro-batch, per CP rank. Default: by the memory estimate; 2048 on a CPU."""
     micro_batch_size: Positive | None = None
     """Also limit a micro-batch to this many samples."""
     use_dynamic_batch_size: bool = False
