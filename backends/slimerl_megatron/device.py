@@ -11,7 +11,10 @@ from torch import Tensor
 from slimerl_megatron.cpu_adapter import redirect_to_cpu
 
 
-def select(kind: str) -> torch.device:
+def select(kind: str, deterministic: bool = False) -> torch.device:
+    if deterministic:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if kind == "cuda":
         torch._dynamo.config.recompile_limit = 64  # each model's shapes, with and without gradients
         return torch.device("cuda", torch.cuda.current_device())

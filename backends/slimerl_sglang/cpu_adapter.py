@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from slimerl_sglang import cpu_kernels
@@ -27,6 +28,7 @@ def adapt(model_file: str) -> None:
     _use_only_gloo()
     _check_weights_on_the_cpu()
     _never_pin_memory()
+    _sample_by_seeds()
     KERNELS.get(model_file, lambda: None)()
 
 
@@ -65,6 +67,23 @@ def _check_weights_on_the_cpu() -> None:
 
         WeightChecker._snapshot = snapshot
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign,assignment]
+
+
+def _sample_by_seeds() -> None:
+    """SGLang's deterministic mode would bring in Triton kernels: a hash, and products for any batch size."""
+    from sglang.srt import server_args
+    from sglang.srt.layers import sampler
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    def noise(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        streams = map(np.random.default_rng, zip(seeds.tolist(), positions.tolist(), strict=True))
+        return torch.from_numpy(np.stack([each.integers(1, 2**32 - 1, len(columns)) for each in streams]))
+
+    if PINNED:
+        server_args.add_deterministic_attention_backend_choices(["torch_native"])
+        server_args.add_radix_supported_deterministic_attention_backend_choices(["torch_native"])
+        ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
+        sampler.murmur_hash32 = noise
 
 
 def _never_pin_memory() -> None:

@@ -23,7 +23,7 @@ TRAINING: dict[str, Rule] = {
     "accumulate-allreduce-grads-in-fp32": Unneeded("gradients are always accumulated in fp32"),
     "overlap-grad-reduce overlap-param-gather": Unneeded("when ranks communicate changes no result"),
     "no-check-for-nan-in-loss-and-grad": Unneeded("the check for a non-finite gradient stays on"),
-    "deterministic-mode": Unneeded("--seed fixes the random choices; GPU runs may differ in the last bits"),
+    "deterministic-mode": Unneeded("it is --deterministic that makes a whole run repeat"),
     "attention-dropout": Unneeded("attention has no dropout", only=("0",)),
     "attention-backend use-flash-attn": Unneeded("the trainer chooses its own kernels"),
     "attention-softmax-in-fp32": Unneeded("attention's softmax is always in fp32"),

@@ -22,13 +22,13 @@ class PendingGroups:
         # By rollout and group, as they were drawn.
         self._drawn: dict[int, dict[Any, Group]] = defaultdict(dict)
         self._settled = -1
-        self._restored: list[Group] = []
+        self.restored: list[Group] = []
         self._unnamed = itertools.count(-1, -1)
         self._lock = threading.RLock()  # a rollout function draws from its own thread
 
     def draw(self, rollout_id: int, count: int) -> list[Group]:
         with self._lock:
-            groups, self._restored = self._restored[:count], self._restored[count:]
+            groups, self.restored = self.restored[:count], self.restored[count:]
             if len(groups) < count:
                 groups += self.source.get_samples(count - len(groups))
             if count and not (groups and all(groups)):
@@ -40,6 +40,11 @@ class PendingGroups:
                     name_group(group, next(self._unnamed))
                 drawn[group[0].group_index] = [sample.copy() for sample in group]
             return groups
+
+    def keep_generated(self, rollout_id: int, group: Group) -> None:
+        """A checkpoint then holds the group as it is now, and not as it was drawn."""
+        with self._lock:
+            self._of(rollout_id)[group[0].group_index] = [sample.copy() for sample in group]
 
     def give_back(self, rollout_id: int, groups: list[Group]) -> None:
         with self._lock:
@@ -65,14 +70,14 @@ class PendingGroups:
     def state(self, rollout_id: int) -> dict[str, Any]:
         with self._lock:
             pending = [group for _, groups in sorted(self._drawn.items()) for group in groups.values()]
-            packed = [[pack_sample(sample) for sample in group] for group in pending + self._restored]
+            packed = [[pack_sample(sample) for sample in group] for group in pending + self.restored]
             if type(self.source) not in OUR_SOURCES:
                 self.source.save(rollout_id)
             own = self.source.state_dict() if isinstance(self.source, PromptSource) else {}
             return own | {"pending": packed}
 
     def restore(self, rollout_id: int, state: dict[str, Any]) -> None:
-        self._restored = [[unpack_sample(data) for data in group] for group in state["pending"]]
+        self.restored = [[unpack_sample(data) for data in group] for group in state["pending"]]
         if isinstance(self.source, PromptSource):
             self.source.load_state_dict(state)
         if type(self.source) not in OUR_SOURCES:

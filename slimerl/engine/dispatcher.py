@@ -6,7 +6,6 @@ weight update, or to a less busy engine: abort, and go on from the tokens so far
 
 import asyncio
 import contextlib
-import itertools
 import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from slimerl.engine.balancing import Flight, choose_moves
 from slimerl.engine.health import State
 from slimerl.engine.pool import Engine, EnginePool
 from slimerl.engine.reply import Reply
+from slimerl.engine.seeds import Seeds
 from slimerl.engine.stops import end_tokens
 from slimerl.system.concurrency import now, watched
 from slimerl.types.engine import EngineClient, Json
@@ -56,11 +56,11 @@ class Dispatcher:
         self._door, self._place_freed = asyncio.Lock(), asyncio.Event()
         self._booked = dict.fromkeys(pool.engines, 0)
         self._in_flight: dict[str, Flight] = {}
-        self.balances = len(of_policy) > 1
+        self.balances = len(of_policy) > 1 and not config.model.deterministic  # a move changes the last bits
         self._aborts: set[asyncio.Task[None]] = set()
         self._open = asyncio.Event()
         self._open.set()
-        self._spare_seeds = itertools.count(config.data.rollout_seed + 2**20)  # above any place in a group
+        self._spare_seeds = Seeds()
 
     @property
     def seeded(self) -> bool:
@@ -104,7 +104,10 @@ class Dispatcher:
         """
         sampling = request.get("sampling_params") or {}
         if self.seeded and sampling.get("sampling_seed") is None:  # a plug-in's own request
-            request = request | {"sampling_params": sampling | {"sampling_seed": next(self._spare_seeds)}}
+            if self._spare_seeds.base != (base := (self.config.model.seed, self.pool.version)):
+                self._spare_seeds = Seeds(*base)
+            seed = self._spare_seeds(request["input_ids"])
+            request = request | {"sampling_params": sampling | {"sampling_seed": seed}}
         reply = Reply(request, self.tokenizer, self.end_tokens, earlier)
         seconds = self.config.engine.sglang_router_request_timeout_secs
         try:

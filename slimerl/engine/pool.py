@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Protocol
 from slimerl.config.eval_sets import eval_sets
 from slimerl.config.options import Config
 from slimerl.engine.health import Health, State
+from slimerl.engine.seeds import seed_of
 from slimerl.engine.warmup import check_model, check_settings, expected_requests, warm_up, warm_up_samplers
 from slimerl.plan.plan import EnginePlan, Plan
 from slimerl.system.concurrency import now, together
@@ -127,7 +128,7 @@ class EnginePool:
             await engine.process.stop()
             self._starts += 1  # no two lives, of this engine or another, sample with one seed
             key = self._key
-            seed = hash((self.config.model.seed, self.version, self._starts)) % 2**30
+            seed = seed_of(self.config.model.seed, self.version, self._starts)
             address = await engine.process.start(key, seed, bool(devices_free))
             if devices_free:
                 await devices_free.wait()
@@ -159,6 +160,8 @@ class EnginePool:
                 engine.ranks = info["tp_size"] * info.get("pp_size", 1)
                 engine.max_input = info.get("max_req_input_len") or self.plan.max_context
                 engine.seeded = bool(info.get("enable_deterministic_inference"))
+                if self.config.model.deterministic and not engine.seeded:
+                    return "runs without --enable-deterministic-inference, which --deterministic needs"
                 check_settings(engine.client.url, info, self.plan, engine.plan.transport, self._requests)
                 if engine.process:
                     await warm_up(engine.client, self.plan, engine.max_input, left)

@@ -2,9 +2,12 @@
 
 Rollout n may start once the engines have the weights of n - staleness updates, and rollouts are trained in
 order. So no token is ever older than the bound, and none has to be thrown away for its age.
+
+Under --deterministic, rollouts are generated one after another, and each by one version of the weights.
 """
 
 import asyncio
+import contextlib
 
 from slimerl.loops.run import Run
 from slimerl.system.concurrency import cancel
@@ -14,11 +17,16 @@ from slimerl.types.batch import RolloutBatch
 async def train(run: Run) -> None:
     ahead: dict[int, asyncio.Task[RolloutBatch]] = {}
     staleness = generation.staleness if (generation := run.rollouts.plan.generation) else 0
+    in_turn = asyncio.Lock() if run.rollouts.config.model.deterministic else None
+
+    async def generate(rollout_id: int) -> RolloutBatch:
+        async with in_turn or contextlib.nullcontext():
+            return await run.rollouts.generate(rollout_id)
 
     def generate_ahead() -> None:
         for rollout_id in run.progress.remaining[: staleness + 1]:
             if rollout_id not in ahead:
-                ahead[rollout_id] = asyncio.create_task(run.rollouts.generate(rollout_id))
+                ahead[rollout_id] = asyncio.create_task(generate(rollout_id))
 
     try:
         generate_ahead()
@@ -28,6 +36,8 @@ async def train(run: Run) -> None:
             async with run.colocation.trainer_turn():
                 if run.trainer:
                     await run.trainer.train(batch, run.colocation.probes())
+                if in_turn:
+                    await asyncio.gather(*ahead.values())
                 run.rollouts.mark_trained(rollout_id)
                 if run.checkpoints:
                     await run.checkpoints.save_if_due()

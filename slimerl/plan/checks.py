@@ -32,6 +32,7 @@ EXCLUDES = (
     ("debug_rollout_only", "debug_train_only"),
     ("debug_rollout_only", "load_debug_rollout_data"),
     ("use_tis", "use_rollout_logprobs"),
+    ("deterministic", "partial_rollout"),
     ("lora_rank", "ref_update_interval"),
     ("lora_rank", "train_vision_tower"),
     ("multimodal_keys", "use_opd"),

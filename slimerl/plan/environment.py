@@ -33,6 +33,8 @@ def trainer_environment(mode: Mode, offload: bool) -> Environment:
         return Environment(
             variables | ON_A_CPU | mode.config.cluster.train_env_vars, defaults=KEEP_FREED_MEMORY
         )
+    if mode.config.model.deterministic:
+        variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     return Environment(
         variables | _kernel_caches(mode) | mode.config.cluster.train_env_vars | _nccl_variables(mode),
         memory_saver=offload,

@@ -11,7 +11,7 @@ from slimerl.plan.lora_plan import lora_flags
 from slimerl.plan.memory import CUDA_CONTEXTS
 from slimerl.plan.mode import Mode
 from slimerl.plan.plan import EnginePlan, GenerationPlan, Memory, TrainerPlan, Transport
-from slimerl.plan.server_flags import DETERMINISTIC, decode_flags, server_flags, whole_number
+from slimerl.plan.server_flags import decode_flags, server_flags, whole_number
 from slimerl.types.errors import UsageError
 
 ENGINE_SHARE = 0.8  # of the memory that it finds free; the rest is for its activations and our buckets
@@ -38,6 +38,8 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         else:
             ours = _policy_flags(mode, trainer, offload)
         ours |= _memory_flags(mode, trainer, memory, offload)
+        if config.model.deterministic:
+            ours["enable-deterministic-inference"] = ()
         if not config.engine.disable_decode_kernels:
             ours |= decode_flags(ours | group.flags, mode.device, model)
         flags = server_flags(group.flags, mode.device, mode.context, model, ours)
@@ -113,8 +115,10 @@ def _check_group(mode: Mode, group: EngineGroup, model: Architecture, transport:
         raise UsageError(f"--sglang-{name.replace('_', '-')} {settings[name]} cannot work: {reason}")
     if transport and model.experts and flags.get("moe-runner-backend") == ("auto",):
         raise UsageError("--sglang-moe-runner-backend auto may pick one that repacks the experts; use triton")
-    if mode.device == "cpu" and (seeded := flags.keys() & DETERMINISTIC):
-        raise UsageError(f"--sglang-{min(seeded)} needs a GPU")
+    if mode.device == "cpu" and "rl-on-policy-target" in flags:
+        raise UsageError("--sglang-rl-on-policy-target needs a GPU")
+    if mode.config.model.deterministic and "speculative-algorithm" in flags:
+        raise UsageError("--deterministic cannot speculate: what a draft proposes depends on other requests")
     if "speculative-algorithm" in flags and "max-running-requests" not in flags:
         mode.notes.add("a speculating engine runs 48 requests at most; see --sglang-max-running-requests")
 

@@ -49,6 +49,9 @@ def server_flags(user: Flags, device: Device, context: int, model: Architecture,
         }
         if model.delta_net:  # a request takes three states, and SGLang would fill the memory with them
             flags |= {"max-running-requests": ("32",), "max-mamba-cache-size": ("128",)}
+        if "enable-deterministic-inference" in ours | user:  # a CPU's kernels round by the batch's shape
+            flags |= {"max-running-requests": ("1",), "disable-radix-cache": ()}
+            flags["attention-backend"] = ("torch_native",)
         if model.vision:
             flags |= {"mm-attention-backend": ("sdpa",), "disable-fast-image-processor": ()}
         if model.sinks:

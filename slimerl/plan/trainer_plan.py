@@ -26,6 +26,7 @@ BY_GROUP = ("grpo", "gspo", "cispo", "rloo")  # the estimators whose advantages 
 NEED_THE_WHOLE_ROLLOUT = {
     *TRAINER_HOOKS.split(),
     *("normalize_advantages", "hidden_dropout", "rollout_function_path", "custom_rollout_log_function_path"),
+    "deterministic",
     *("rollout_sample_filter_path", "rollout_all_samples_process_path"),
 } - {"custom_megatron_init_path"}
 WITHOUT_FP8 = re.compile(r"\b(A\d+G?|RTX 30\d\d)\b")  # the names of Ampere cards

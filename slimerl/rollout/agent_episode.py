@@ -15,6 +15,7 @@ from slimerl.config.options import Config
 from slimerl.data.chat_format import TemplateFormat
 from slimerl.engine.dispatcher import Dispatcher
 from slimerl.engine.parsers import Parsers
+from slimerl.engine.seeds import Seeds
 from slimerl.rollout.context import Context
 from slimerl.system.concurrency import in_thread, watched
 from slimerl.types.engine import Json
@@ -56,8 +57,11 @@ class Agent:
 
     def policy(self, drawn: Sample, context: Context) -> Policy:
         dispatcher, settings = self._dispatcher, drawn.apply_chat_template_kwargs
+        seeds = Seeds(context.config.model.seed, context.evaluation, drawn.index or 0)
 
         async def generate(tokens: Sequence[int], sampling: Json) -> Json:
+            if dispatcher.seeded:
+                sampling = sampling | {"sampling_seed": seeds(tokens)}
             return await dispatcher.generate(context.request(tokens, sampling), context.requests, earlier=0)
 
         if (key := json.dumps(settings)) not in self._formats:

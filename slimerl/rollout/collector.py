@@ -102,7 +102,9 @@ class Collector:
         config, generation = context.config, context.plan.generation
         assert generation
         readers = config.reward.custom_rm_path or context.hooks.filter_group or context.teacher
-        stored = config.sampling.partial_rollout or config.debug.save_debug_rollout_data
+        self._in_order = config.model.deterministic
+        self._checkpointed = self._in_order and generation.staleness > 0  # a resume would lack their weights
+        stored = config.sampling.partial_rollout or config.debug.save_debug_rollout_data or self._checkpointed
         context = replace(context, arrays=bool(sink and not readers and not stored))
         self._context, self._pending, self._rollout_id = context, pending, rollout_id
         self._options, self._wanted = config.sampling, config.batch.rollout_batch_size or 0
@@ -118,10 +120,11 @@ class Collector:
         try:
             while self._count < self._wanted:
                 while self._missing > 0:
-                    self._start(self._options.over_sampling_batch_size or self._missing)
+                    made = self._checkpointed and self._pending.restored
+                    self._start((not made and self._options.over_sampling_batch_size) or self._missing)
                 while self._has_room():
                     self._start(1)
-                if task := await self._finished.get():
+                if task := await self._next():
                     del self._running[task]
                     await self._judge(task.result())
             await self._stop_stragglers()
@@ -134,6 +137,14 @@ class Collector:
         if review := self._context.hooks.review_groups:
             await review(kept, scored, RolloutSource(self._pending, self._rollout_id))
         return Rollout(kept, self._metrics())
+
+    async def _next(self) -> asyncio.Task[Group] | None:
+        if not self._in_order:
+            return await self._finished.get()
+        while not (oldest := next(iter(self._running))).done():
+            if task := await self._finished.get():
+                task.result()  # a failure does not wait for its turn
+        return oldest
 
     @property
     def _missing(self) -> int:
@@ -170,6 +181,8 @@ class Collector:
             self._scored.append(group)
         judge = self._context.hooks.filter_group
         if not judge or (reason := await judge(group, self._missing > 0)) is None:
+            if self._checkpointed:
+                self._pending.keep_generated(self._rollout_id, group)
             self._keep(group)
             self._count += 1
             self._context.count_group()

@@ -7,6 +7,7 @@ from typing import Any
 
 from slimerl.data.templates import Template, fit
 from slimerl.data.tokenizer import encode_prompt
+from slimerl.engine.seeds import seed_of
 from slimerl.rollout.context import CONTEXT, Context
 from slimerl.rollout.partial import as_drawn
 from slimerl.types.errors import CallFailed, SlimerlError
@@ -112,7 +113,11 @@ async def generate_trajectory(sample: Sample, context: Context, slot: int | None
     assert dispatcher
     if context.run_agent and not (sample.generate_function_path or context.generate_path):
         return await context.run_agent(sample, context)
-    if dispatcher.seeded and sampling.get("sampling_seed") is None and slot is not None:
+    if context.config.model.deterministic and sample.index is not None:
+        sampling = {
+            "sampling_seed": seed_of(context.config.model.seed, context.evaluation, sample.index)
+        } | sampling
+    elif dispatcher.seeded and sampling.get("sampling_seed") is None and slot is not None:
         sampling = sampling | {"sampling_seed": context.config.data.rollout_seed + slot}
     if not (path := sample.generate_function_path or context.generate_path):
         CONTEXT.set(replace(context, arrays=False) if sample.custom_rm_path else context)

@@ -65,8 +65,8 @@ def attend(
     launches = (1, wide, triton.cdiv(WIDE_PROGRAMS, kv_heads)), (0, narrow, pieces.programs)
     for kind, tiles, programs in launches:
         _attend[kv_heads, programs](
-            query, keys, values, slots, pieces.order, pieces.tables[kind], pieces.counts[kind:], partial, logs,
-            scale * LOG2_E.value, pieces.deepest, query.stride()[:2], keys.stride()[:2], values.stride()[:2],
+            query, keys, values, slots, pieces.order, pieces.tables[kind], pieces.counts[kind:], partial,
+            logs, scale * LOG2_E.value, pieces.deepest, *(x.stride()[:2] for x in (query, keys, values)),
             heads, heads // kv_heads, main, key_dim - main, value_dim, tiles.rows, tiles.keys, overlap,
             num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=overlap and not kind,
         )  # fmt: skip

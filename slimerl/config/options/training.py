@@ -26,6 +26,8 @@ class ModelOptions(Options):
     """Dropout on the embeddings and residual branches. Turns prefix sharing off."""
     seed: Count = 1234
     """Seed of the trainer and the engines."""
+    deterministic: bool = False
+    """Make a run repeat bit for bit on the same machines, resumed or not. It costs speed."""
 
 
 class LoraOptions(Options):
