@@ -1,4 +1,4 @@
-"""One policy update, three ways. Each is made in a process of its own, with a process group of one rank."""
+"""One policy update, ours and its peer's. Each is made in a process of its own."""
 
 import sys
 from collections.abc import Iterator
@@ -15,24 +15,28 @@ from tests import ranks
 class Slimerl:
     """The product's own trainer and rank, without Ray between them."""
 
-    def __init__(self, model: Path, *flags: str) -> None:
+    def __init__(self, model: Path, flags: str = "") -> None:
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]  # as in a default install
         from slimerl_megatron.trainer import MegatronTrainer
 
-        self.setup = ranks.set_up(
-            model, " ".join(["--device cuda --actor-num-gpus-per-node 1 --lr 1e-6", *flags]), 99
-        )
+        _join_alone()
+        self.setup = ranks.set_up(model, f"--device cuda --actor-num-gpus-per-node 1 --lr 1e-6 {flags}", 99)
         self.rank = MegatronTrainer(self.setup)
 
-    def __call__(self, samples: list[Sample], tokens: int, share: bool = True) -> dict[str, float]:
+    def __call__(self, samples: list[Sample], tokens: int = 0, share: bool = True) -> dict[str, float]:
+        """Without `tokens`, a micro-batch is as the Plan sizes it."""
         plan, chunk = self.setup.plan, self.setup.config.batch.log_probs_chunk_size
+        tokens = tokens or plan.trainer.packing.max_tokens
         packing = replace(plan.trainer.packing, max_tokens=tokens, share_prefixes=share)
         self.rank.plan = trainer = replace(plan.trainer, packing=packing)
-        (metrics,) = ranks.train_on(
-            self.rank, replace(self.setup, plan=replace(plan, trainer=trainer)), [samples]
-        )
-        estimate = trainer_memory(plan.model, trainer, "cuda", chunk, 0)
-        return {"peak": metrics["memory/gpu_peak_gib"], "estimate": estimate.peak / 2**30}
+        setup = replace(self.setup, plan=replace(plan, trainer=trainer))
+        (metrics,) = ranks.train_on(self.rank, setup, [samples])
+        return {
+            "size": tokens,
+            "tflops": metrics["perf/actor_train_tflops"],
+            "peak": metrics["memory/gpu_peak_gib"],
+            "estimate": trainer_memory(plan.model, trainer, "cuda", chunk, 0).peak / 2**30,
+        }
 
 
 class MegatronWithTransformerEngine:
@@ -47,6 +51,7 @@ class MegatronWithTransformerEngine:
 
         from slimerl_megatron.model import transformer_config
 
+        _join_alone()
         parallel_state.initialize_model_parallel()
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         setup = ranks.set_up(
@@ -113,39 +118,8 @@ class MegatronWithTransformerEngine:
         return {}
 
 
-class Transformers:
-    """SDPA on batches of similar lengths. All in bf16 and with no entropy, which only helps it."""
-
-    def __init__(self, model: Path) -> None:
-        from transformers import AutoModelForCausalLM
-
-        self.model = AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.bfloat16, attn_implementation="sdpa"
-        ).cuda()
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
-
-    def __call__(self, samples: list[Sample], tokens: int) -> dict[str, float]:
-        left = sorted(samples, key=lambda sample: -len(sample.tokens))
-        while left:
-            width = len(left[0].tokens)
-            batch, left = left[: tokens // width], left[tokens // width :]
-            ids = torch.tensor(
-                [sample.tokens + [0] * (width - len(sample.tokens)) for sample in batch]
-            ).cuda()
-            weights = torch.zeros(ids.shape)
-            for row, sample in zip(weights, batch, strict=True):
-                row[len(sample.tokens) - sample.response_length - 1 : len(sample.tokens) - 1] = _weight(
-                    sample, samples
-                )
-            logits = self.model(ids, use_cache=False).logits.flatten(0, 1)
-            log_probs = -torch.nn.functional.cross_entropy(
-                logits, ids.roll(-1, 1).flatten(), reduction="none"
-            )
-            _loss(log_probs, weights.flatten().cuda()).backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return {}
+def _join_alone() -> None:
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
 
 
 def _first_fit(samples: list[Sample], tokens: int) -> Iterator[list[Sample]]:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.workloads import long_lengths
+from benchmarks.workloads import lengths
 from tests import tiny
 from tests.scripted_engine import EOS, LETTERS, Job, ScriptedEngine, decode
 
@@ -28,7 +28,7 @@ class Workload:
     def __post_init__(self) -> None:
         self.lengths = [
             (prompt // self.unit, [max(each // self.unit, 1) for each in responses])
-            for prompt, responses in long_lengths(self.groups, self.seed)
+            for prompt, responses in lengths("long", self.groups, self.seed)
         ]
 
     def write(self, folder: Path) -> None:

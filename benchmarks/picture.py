@@ -1,14 +1,12 @@
-"""Draws docs/step-time.svg from the last runs of benchmarks.step and benchmarks.training."""
-
-import json
+"""Draws docs/step-time.svg from the last run of benchmarks.speed."""
 
 import matplotlib.pyplot as plt
 
-from benchmarks.workloads import RESULTS
+from benchmarks.speed import kept
 
 
 def main() -> None:
-    step, kernels = (json.loads((RESULTS / f"{name}.json").read_text()) for name in ("step", "kernels"))
+    step, kernels = kept("steps")["math"], kept("update")["kernels"]
     share = step["train"] / sum(kernels.values())
     parts = {"generation": step["rollout"]}
     for name in sorted(kernels, key=lambda name: -kernels[name]):

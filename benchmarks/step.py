@@ -1,12 +1,8 @@
-"""A whole colocated `math` step on one GPU, through train.py: `python -m benchmarks.step [FLAGS]`.
-
-After each step, the same server gets the same requests bare, as one batch.
-"""
+"""Whole colocated steps on one GPU through train.py, and the same generation by a bare SGLang."""
 
 import asyncio
 import json
 import random
-import statistics
 import string
 import subprocess
 import sys
@@ -16,88 +12,103 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
-from benchmarks.workloads import MODEL
+from benchmarks.workloads import GROUP_SIZE, GROUPS, LONG_CAP, Lengths, lengths, read_metrics
 from slimerl import Episode, Sample
-from slimerl.rollout.context import CONTEXT
+from slimerl_sglang.client import SGLangClient
+from tests.e2e.harness import GAP, KEY, Server
 
-WARM_STEPS = 1
-FLAGS = (
-    f"--colocate --actor-num-gpus-per-node 1 --rollout-batch-size {workloads.GROUPS} "
-    f"--n-samples-per-prompt {workloads.GROUP_SIZE} --num-rollout 4 --rollout-max-context-len 2048 "
-    "--metadata-key lengths --custom-generate-function-path benchmarks.step.generate "
-    "--eval-function-path benchmarks.step.bare --eval-interval 2 --skip-eval-before-train"
+WORKLOADS = ("agent", "agent-4096", "math", "long")
+PARTIAL_ROLLOUTS, LORA_ROLLOUTS = 4, 4
+ENGINE = (  # of both sides
+    "--sglang-attention-backend flashinfer --sglang-sampling-backend pytorch --sglang-grammar-backend none "
+    "--sglang-disable-prefill-cuda-graph --sglang-cuda-graph-bs-decode 1 4 8 16 32 48 64 96 128 160 192 224 256"
 )
+JOB = (
+    f"--colocate --actor-num-gpus-per-node 1 --n-samples-per-prompt {GROUP_SIZE} --metadata-key lengths "
+    f"--rollout-max-response-len {LONG_CAP} --custom-generate-function-path benchmarks.step.generate {ENGINE}"
+)
+
+type Results = dict[str, Any]
 
 
 async def generate(args: Any, sample: Sample, sampling: dict[str, Any]) -> Sample:
-    place = (sample.index or 0) % args.n_samples_per_prompt
-    await Episode(sample, sampling).generate(
-        max_new_tokens=sample.metadata["responses"][place], ignore_eos=True
-    )
+    if sample.index == 0 and not sample.response_length:
+        await Episode(sample.copy(), sampling).generate(max_new_tokens=1)
+        Path(args.run_dir, "first-token").touch()
+    place = (sample.index or 0) % GROUP_SIZE
+    length = sample.metadata["responses"][place]
+    await Episode(sample, sampling).generate(max_new_tokens=length, ignore_eos=True)
     sample.reward = float(place % 2)
     return sample
 
 
-def bare(args: Any, rollout_id: int, source: Any, evaluation: bool) -> Any:
-    from slimerl.compat.rollout_function import RolloutFnEvalOutput
-
-    context = CONTEXT.get()
-    client, tokenizer = context.dispatcher.pool.engines[0].client, context.dispatcher.tokenizer
-    rows = [json.loads(line) for line in Path(args.prompt_data).read_text().splitlines()][
-        : args.rollout_batch_size
-    ]
-    pairs = [(tokenizer.encode(row["input"]), n) for row in rows for n in row["lengths"]["responses"]]
-    request = {
-        "input_ids": [prompt for prompt, _ in pairs],
-        "sampling_params": [{"max_new_tokens": length, "ignore_eos": True} for _, length in pairs],
-        "return_logprob": True,
-    }
-
-    async def run() -> float:
-        start = time.perf_counter()
-        await client.generate(request)
-        seconds = time.perf_counter() - start
-        await client.flush()
-        return seconds
-
-    return RolloutFnEvalOutput(
-        {}, {"eval/bare_time": asyncio.run_coroutine_threadsafe(run(), context.loop).result()}
-    )
-
-
-def main(flags: list[str]) -> None:
+def run(model: Path, groups: Lengths, flags: str) -> tuple[list[Results], float]:
+    """Each step's metrics, and the seconds from the command to the first token."""
     folder, rng = Path(tempfile.mkdtemp(prefix="slimerl-step-")), random.Random(0)
     with (folder / "prompts.jsonl").open("w") as file:
-        for _ in range(workloads.GROUPS):
-            prompt, response = workloads.LENGTHS["math"]
-            text = "".join(rng.choices(string.ascii_letters, k=workloads.near(prompt, rng)))
-            responses = [workloads.near(response, rng) for _ in range(workloads.GROUP_SIZE)]
+        for prompt, responses in groups:
+            text = "".join(rng.choices(string.ascii_letters, k=prompt - 1))
             print(json.dumps({"input": text, "lengths": {"responses": responses}}), file=file)
-    print(workloads.in_own_process(workloads.write_model, MODEL))
-    paths = ["--hf-checkpoint", MODEL, "--prompt-data", folder / "prompts.jsonl", "--run-dir", folder]
-    subprocess.run([sys.executable, "train.py", *map(str, paths), *FLAGS.split(), *flags], check=True)
-
-    steps = workloads.read_metrics(folder, "rollout/step")[WARM_STEPS:]
-    for step in steps:
-        step["perf/step_time"] -= step.pop("perf/eval_time", 0)
-    phases = [name for name in steps[0] if name.startswith("perf/") and name.endswith("_time")]
-    seconds = {
-        name[5:-5]: statistics.median(step[name] for step in steps) for name in phases if name in steps[1]
-    }
-    workloads.keep("step", seconds)
-    print("median seconds:", {name: round(value, 3) for name, value in seconds.items()})
-    rest = 1 - (seconds["rollout"] + seconds["train"]) / seconds["step"]
-    gap = max(
-        step["train/train_rollout_logprob_abs_diff"] for step in workloads.read_metrics(folder, "train/step")
-    )
-    print("\n| measure | target | measured |\n|---|---|---|")
-    if bare_times := [line["eval/bare_time"] for line in workloads.read_metrics(folder, "eval/step")]:
-        ratio = statistics.median(bare_times) / seconds["rollout"]
-        print(f"| generation, against the bare server | 97% | {ratio:.1%} |")
-    print(f"| weight sync | 0.1 s | {seconds['update_weights']:.3f} s |")
-    print(f"| neither generation nor training | under 5% | {rest:.1%} |")
-    print(f"| largest log-prob gap | under 0.05 | {gap:.3f} |")
+    paths = f"--hf-checkpoint {model} --prompt-data {folder}/prompts.jsonl --run-dir {folder}"
+    start = time.time()
+    subprocess.run([sys.executable, "train.py", *f"{paths} {JOB} {flags}".split()], check=True)
+    steps = zip(read_metrics(folder, "rollout/step"), read_metrics(folder, "train/step"), strict=True)
+    return [rollout | step for rollout, step in steps], (folder / "first-token").stat().st_mtime - start
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:])
+def whole_steps() -> Results:
+    """One of each workload, after one that compiles."""
+    groups = lengths("agent", seed=1) + [group for name in WORKLOADS for group in lengths(name)]
+    flags = f"--rollout-batch-size {GROUPS} --num-rollout {len(WORKLOADS) + 1}"
+    steps, _ = run(workloads.model(), groups, flags)
+    return {name: _seconds(step) for name, step in zip(WORKLOADS, steps[1:], strict=True)}
+
+
+def partial_rollouts() -> Results:
+    """Without the first step, which compiles and gets only the shortest groups."""
+    flags = f"--rollout-batch-size {GROUPS} --num-rollout {PARTIAL_ROLLOUTS} --partial-rollout"
+    (_, *steps), start = run(workloads.model(), lengths("long", GROUPS * (PARTIAL_ROLLOUTS + 2)), flags)
+    tokens = [GROUPS * GROUP_SIZE * step["rollout/response_len/mean"] for step in steps]
+    return {"tokens": tokens, "steps": list(map(_seconds, steps)), "start": start}
+
+
+def lora_steps() -> Results:
+    flags = f"--rollout-batch-size 4 --num-rollout {LORA_ROLLOUTS} --lora-rank 32 --lr 1e-5"
+    (_, *steps), _ = run(workloads.model("qwen3-8B"), lengths("agent", 4 * LORA_ROLLOUTS), flags)
+    return {"steps": list(map(_seconds, steps))}
+
+
+def _seconds(step: Results) -> Results:
+    phases = {name[5:-5]: x for name, x in step.items() if name.startswith("perf/") and name.endswith("_time")}
+    return phases | {"gap": step[GAP], "tflops": step["perf/actor_train_tflops"]}
+
+
+def bare_generation() -> Results:
+    """Each prompt is prefilled once, and then all samples go as one batch. The reply is not even parsed."""
+
+    async def timed(client: SGLangClient, groups: Lengths) -> float:
+        rng = random.Random(0)
+        prompts = [rng.choices(range(workloads.VOCAB), k=prompt) for prompt, _ in groups]
+        counts = [count for _, responses in groups for count in responses]
+        prefill = {"input_ids": prompts, "sampling_params": {"max_new_tokens": 0}}
+        samples = {
+            "input_ids": [prompt for prompt in prompts for _ in range(GROUP_SIZE)],
+            "sampling_params": [{"max_new_tokens": count, "ignore_eos": True} for count in counts],
+            "return_logprob": True,
+        }
+        await client.flush()
+        start = time.perf_counter()
+        for request in (prefill, samples):
+            await client.call("/generate", request, read=len)
+        return time.perf_counter() - start
+
+    async def each_workload(address: str) -> Results:
+        client = SGLangClient(address, KEY, 600)
+        await timed(client, lengths("agent", seed=1))
+        seconds = {name: await timed(client, lengths(name)) for name in WORKLOADS}
+        await client.close()
+        return seconds
+
+    folder = tempfile.mkdtemp(prefix="slimerl-step-")
+    with Server(workloads.model(), folder, flags=f"--disable-decode-kernels {ENGINE}") as server:
+        return asyncio.run(each_workload(server.ready().address))

@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.modelled_engine import A_KEY, A_REQUEST, STEP, ModelledEngine, Workload
-from benchmarks.workloads import GROUP_SIZE, GROUPS, LONG_CAP, QWEN3_1_7B, read_metrics
+from benchmarks.workloads import GROUP_SIZE, GROUPS, LONG_CAP, MODEL, read_metrics
 from slimerl.launch import event_loop
 from slimerl_megatron.models import describe
+from tests import released
 from tests.stack import running
 
 ROOT = Path(__file__).parents[1]
-MODEL = describe(QWEN3_1_7B | {"model_type": "qwen3"})
+SHAPE = describe(released.MODELS[MODEL][1] | {"model_type": "qwen3"})
 UNIT, ROLLOUTS = 8, 2  # of the runs with a real trainer
 
 
@@ -70,7 +71,7 @@ async def kept_full(ours: bool) -> float:
 
 def training_flops(prompt: int, response: int) -> int:
     prompt, response = UNIT * prompt, UNIT * response
-    return MODEL.forward_flops(prompt + response, (prompt + response) ** 2 // 2, response)
+    return SHAPE.forward_flops(prompt + response, (prompt + response) ** 2 // 2, response)
 
 
 def slow_down(args: Any) -> None:

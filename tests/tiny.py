@@ -78,7 +78,7 @@ FAMILIES = {
     },
 }
 WITH_VISION = ("qwen3_5", "qwen3_5_moe")
-VISION = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
+VISION = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
 VISION |= {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": []}
 PROCESSOR = {
     "patch_size": 4,
@@ -103,7 +103,8 @@ def settings(family, **overrides):
     if family not in WITH_VISION:
         return fields
     tied = fields.get("tie_word_embeddings", False)
-    return {"text_config": fields, "vision_config": dict(VISION), "tie_word_embeddings": tied}
+    vision = VISION | {"out_hidden_size": fields["hidden_size"]}
+    return {"text_config": fields, "vision_config": vision, "tie_word_embeddings": tied}
 
 
 def model_class(family):
@@ -137,7 +138,8 @@ def model(folder, family="qwen3", seed=0, **overrides):
 
     torch.manual_seed(seed)
     fields = settings(family, **overrides)
-    network = model_class(family).from_config(AutoConfig.for_model(family, **copy.deepcopy(fields)))
+    config = AutoConfig.for_model(family, **copy.deepcopy(fields))
+    network = model_class(family).from_config(config, dtype=overrides.get("dtype"))
     if family in WITH_VISION:  # the releases have it, and SGLang reads it
         network.config.text_config.full_attention_interval = fields["text_config"]["full_attention_interval"]
     with torch.no_grad():  # norms of all ones and biases of zero would hide a wrong mapping

@@ -1,0 +1,105 @@
+"""Every speed figure of one GPU: `python -m benchmarks.speed [PART...]`. The part `peer` needs slimerl[te].
+
+Each part has the card to itself. Its result is kept, and the table is made from all that are there.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import step, training
+from benchmarks.workloads import in_own_process, lengths, model
+from slimerl.plan.hardware import this_node
+
+RESULTS = Path("runs/benchmarks")
+PARTS: dict[str, Callable[[], dict[str, Any]]] = {
+    "update": lambda: in_own_process(training.ours, model()),
+    "peer": lambda: in_own_process(training.peer, model()),
+    "fp8": lambda: in_own_process(training.in_fp8, model("qwen3-8B", 8)),
+    "delta-net": lambda: in_own_process(training.with_sharing, model("qwen3.5-0.8B")),
+    "bare": step.bare_generation,
+    "steps": step.whole_steps,
+    "partial": step.partial_rollouts,
+    "lora": step.lora_steps,
+}
+
+
+def kept(part: str) -> Any:
+    return json.loads((RESULTS / f"{part}.json").read_text())
+
+
+def generation(workload: str) -> float:
+    return kept("bare")[workload] / kept("steps")[workload]["rollout"]
+
+
+def recipe_seconds(workload: str) -> float:
+    """slime's recipe, with no time for its weight sync or for handing the card over."""
+    return kept("bare")[workload] + kept("peer")[workload]["seconds"]
+
+
+def whole_step(workload: str) -> float:
+    return recipe_seconds(workload) / kept("steps")[workload]["step"]
+
+
+def update(workload: str) -> float:
+    return kept("peer")[workload]["seconds"] / kept("update")[workload]["seconds"]
+
+
+def partial_rollouts() -> float:
+    ours = sum(kept("partial")["tokens"]) / sum(each["step"] for each in kept("partial")["steps"])
+    return ours * recipe_seconds("long") / sum(sum(responses) for _, responses in lengths("long"))
+
+
+def gain(part: str, before: str, after: str) -> float:
+    return kept(part)[before]["seconds"] / kept(part)[after]["seconds"]
+
+
+def lora_sync() -> float:
+    return statistics.median(each["update_weights"] for each in kept("lora")["steps"])
+
+
+ROWS: list[tuple[str, str, Callable[[], float]]] = [
+    ("a whole `agent` step, against slime's recipe", "3.2 times", lambda: whole_step("agent")),
+    ("a whole `math` step, against the same", "", lambda: whole_step("math")),
+    ("a whole `long` step, against the same", "", lambda: whole_step("long")),
+    ("trained tokens a second with partial rollouts, against the same", "1.25 times", partial_rollouts),
+    ("generation on `agent`, against bare SGLang", "1.8 times", lambda: generation("agent")),
+    ("the same with prompts of 4,096 tokens", "2.2 times", lambda: generation("agent-4096")),
+    ("generation on `math`", "1 times", lambda: generation("math")),
+    ("generation on `long`", "1 times", lambda: generation("long")),
+    ("update on `agent`, against the peer", "4.5 times", lambda: update("agent")),
+    ("update on `math`", "1.35 times", lambda: update("math")),
+    ("update on `long`", "1 times", lambda: update("long")),
+    ("update on `long`, default flags", "480 TFLOP/s", lambda: kept("update")["long"]["tflops"]),
+    ("update on `flat`", "535 TFLOP/s", lambda: kept("update")["flat"]["tflops"]),
+    ("FP8 update against bf16, on eight layers of Qwen3-8B", "1.2 times", lambda: gain("fp8", "bf16", "fp8")),
+    ("Qwen3.5's update on `agent`, shared or not", "3 times", lambda: gain("delta-net", "unshared", "shared")),
+    ("weight sync", "under 0.1 s", lambda: kept("steps")["math"]["update_weights"]),
+    ("weight sync of Qwen3-8B's adapter", "under 0.1 s", lora_sync),
+    ("command to first generated token", "under 75 s", lambda: kept("partial")["start"]),
+]
+
+
+def table() -> Iterator[str]:
+    yield from (this_node().gpu_name, "", "| measure | target | measured |", "|---|---|---|")
+    for title, target, measure in ROWS:
+        with contextlib.suppress(FileNotFoundError):
+            yield f"| {title} | {target} | {measure():.3g} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=[*PARTS], help="default: all")
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for part in parser.parse_args().parts or PARTS:
+        (RESULTS / f"{part}.json").write_text(text := json.dumps(PARTS[part]()))
+        print(part, text, flush=True)
+    print(*table(), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

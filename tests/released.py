@@ -1,0 +1,87 @@
+"""The sizes of released models, by their names in scripts/models, for random models of those shapes."""
+
+from tests import tiny
+
+
+def _sizes(layers, hidden, ffn, heads, kv_heads, head_dim, vocab, tied=False, **more):
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 40960,
+        "initializer_range": 0.02,
+        "dtype": "bfloat16",
+        **({"head_dim": head_dim} if head_dim else {}),
+        **more,
+    }
+
+
+def _experts(ffn, per_token, **more):
+    return {"moe_intermediate_size": ffn, "num_experts_per_tok": per_token, **more}
+
+
+def _sigmoid(count, ffn, per_token, shared):
+    return _experts(ffn, per_token, n_routed_experts=count, n_shared_experts=shared, n_group=1, topk_group=1)
+
+
+def _latent(query_rank, plain, value):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": plain, "v_head_dim": value}
+    return sizes | {"q_lora_rank": query_rank}
+
+
+def _delta_net(value_heads):
+    rope = tiny.DELTA_NET["rope_parameters"] | {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}
+    heads = {"linear_num_key_heads": 16, "linear_num_value_heads": value_heads}
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    return heads | sizes | {"full_attention_interval": 4, "rope_parameters": rope}
+
+
+YARN = {"rope_parameters": tiny.YARN | {"factor": 10.0, "original_max_position_embeddings": 4096}}
+MODELS = {
+    "qwen2.5-7B": ("qwen2", _sizes(28, 3584, 18944, 28, 4, None, 152064)),
+    "qwen3-0.6B": ("qwen3", _sizes(28, 1024, 3072, 16, 8, 128, 151936, True)),
+    "qwen3-1.7B": ("qwen3", _sizes(28, 2048, 6144, 16, 8, 128, 151936, True)),
+    "qwen3-8B": ("qwen3", _sizes(36, 4096, 12288, 32, 8, 128, 151936)),
+    "qwen3-30B-A3B": (
+        "qwen3_moe",
+        _sizes(48, 2048, 6144, 32, 4, 128, 151936) | _experts(768, 8, num_experts=128),
+    ),
+    "qwen3.5-0.8B": ("qwen3_5", _sizes(24, 1024, 3584, 8, 2, 256, 248320, True) | _delta_net(16)),
+    "qwen3.5-35B-A3B": (
+        "qwen3_5_moe",
+        _sizes(40, 2048, 512, 16, 2, 256, 248320, shared_expert_intermediate_size=512)
+        | _delta_net(32)
+        | _experts(512, 8, num_experts=256),
+    ),
+    "glm4-9B": ("glm4", _sizes(40, 4096, 13696, 32, 2, 128, 151552)),
+    "glm4.5-355B-A32B": ("glm4_moe", _sizes(92, 5120, 12288, 96, 8, 128, 151552) | _sigmoid(160, 1536, 8, 1)),
+    "glm4.7-30B-A3B": (
+        "glm4_moe_lite",
+        _sizes(47, 2048, 10240, 20, 20, None, 154880) | _latent(768, 192, 256) | _sigmoid(64, 1536, 4, 1),
+    ),
+    "moonlight": (
+        "deepseek_v3",
+        _sizes(27, 2048, 11264, 16, 16, None, 163840, **YARN)
+        | _latent(None, 128, 128)
+        | _sigmoid(64, 1408, 6, 2),
+    ),
+    "gpt-oss-20B": (
+        "gpt_oss",
+        _sizes(24, 2880, 2880, 64, 8, 64, 201088, sliding_window=128, **YARN)
+        | {"num_local_experts": 32, "num_experts_per_tok": 4},
+    ),
+}
+
+
+def model(folder, name, **overrides):
+    family, fields = MODELS[name]
+    return tiny.model(folder, family, **fields | overrides)
+
+
+def config_only(folder, name, **overrides):
+    family, fields = MODELS[name]
+    return tiny.config_only(folder, family, **fields | overrides)
