@@ -33,7 +33,7 @@ class Slimerl:
         (metrics,) = ranks.train_on(self.rank, setup, [samples])
         return {
             "size": tokens,
-            "tflops": metrics["perf/actor_train_tflops"],
+            "tflop": metrics["perf/actor_train_tflops"] * metrics["perf/actor_train_time"],
             "peak": metrics["memory/gpu_peak_gib"],
             "estimate": trainer_memory(plan.model, trainer, "cuda", chunk, 0).peak / 2**30,
         }

@@ -48,12 +48,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", type=int, choices=range(len(JOBS)), help="default: all")
     missed = False
-    print("| model | layers | sample | micro-batch | flags | estimate | peak | error |", "|---" * 8 + "|", sep="\n")
+    print(
+        "| model | layers | sample | micro-batch | flags | estimate | peak | error |",
+        "|---" * 8 + "|",
+        sep="\n",
+    )
     for job in [JOBS[i] for i in parser.parse_args().jobs] or JOBS:
         result = in_own_process(measure, model(job.model, job.layers), job)
         error = result["estimate"] / result["peak"] - 1
         figures = f"{result['estimate']:.2f} GiB", f"{result['peak']:.2f} GiB", f"{error:+.1%}"
-        print("|", " | ".join(map(str, (job.model, job.layers or "all", *job[2:], *figures))), "|", flush=True)
+        print(
+            "|", " | ".join(map(str, (job.model, job.layers or "all", *job[2:], *figures))), "|", flush=True
+        )
         missed |= not -MOST_UNDER <= error <= MOST_OVER
     return int(missed)
 

@@ -49,6 +49,11 @@ def update(workload: str) -> float:
     return kept("peer")[workload]["seconds"] / kept("update")[workload]["seconds"]
 
 
+def rate(workload: str) -> float:
+    """Over the whole update, with its packing and its optimizer step."""
+    return kept("update")[workload]["tflop"] / kept("update")[workload]["seconds"]
+
+
 def partial_rollouts() -> float:
     ours = sum(kept("partial")["tokens"]) / sum(each["step"] for each in kept("partial")["steps"])
     return ours * recipe_seconds("long") / sum(sum(responses) for _, responses in lengths("long"))
@@ -74,10 +79,14 @@ ROWS: list[tuple[str, str, Callable[[], float]]] = [
     ("update on `agent`, against the peer", "4.5 times", lambda: update("agent")),
     ("update on `math`", "1.35 times", lambda: update("math")),
     ("update on `long`", "1 times", lambda: update("long")),
-    ("update on `long`, default flags", "480 TFLOP/s", lambda: kept("update")["long"]["tflops"]),
-    ("update on `flat`", "535 TFLOP/s", lambda: kept("update")["flat"]["tflops"]),
+    ("update on `long`, default flags", "480 TFLOP/s", lambda: rate("long")),
+    ("update on `flat`", "535 TFLOP/s", lambda: rate("flat")),
     ("FP8 update against bf16, on eight layers of Qwen3-8B", "1.2 times", lambda: gain("fp8", "bf16", "fp8")),
-    ("Qwen3.5's update on `agent`, shared or not", "3 times", lambda: gain("delta-net", "unshared", "shared")),
+    (
+        "Qwen3.5's update on `agent`, shared or not",
+        "3 times",
+        lambda: gain("delta-net", "unshared", "shared"),
+    ),
     ("weight sync", "under 0.1 s", lambda: kept("steps")["math"]["update_weights"]),
     ("weight sync of Qwen3-8B's adapter", "under 0.1 s", lora_sync),
     ("command to first generated token", "under 75 s", lambda: kept("partial")["start"]),

@@ -21,7 +21,8 @@ WORKLOADS = ("agent", "agent-4096", "math", "long")
 PARTIAL_ROLLOUTS, LORA_ROLLOUTS = 4, 4
 ENGINE = (  # of both sides
     "--sglang-attention-backend flashinfer --sglang-sampling-backend pytorch --sglang-grammar-backend none "
-    "--sglang-disable-prefill-cuda-graph --sglang-cuda-graph-bs-decode 1 4 8 16 32 48 64 96 128 160 192 224 256"
+    "--sglang-disable-prefill-cuda-graph "
+    "--sglang-cuda-graph-bs-decode 1 4 8 16 32 48 64 96 128 160 192 224 256"
 )
 JOB = (
     f"--colocate --actor-num-gpus-per-node 1 --n-samples-per-prompt {GROUP_SIZE} --metadata-key lengths "
@@ -79,7 +80,9 @@ def lora_steps() -> Results:
 
 
 def _seconds(step: Results) -> Results:
-    phases = {name[5:-5]: x for name, x in step.items() if name.startswith("perf/") and name.endswith("_time")}
+    phases = {
+        name[5:-5]: x for name, x in step.items() if name.startswith("perf/") and name.endswith("_time")
+    }
     return phases | {"gap": step[GAP], "tflops": step["perf/actor_train_tflops"]}
 
 

@@ -30,7 +30,10 @@ def timed(update: Any, batch: list[Sample], **options: Any) -> Results:
     start = time.perf_counter()
     result = update(batch, **options)
     torch.cuda.synchronize()
-    return {"seconds": time.perf_counter() - start, "peak": torch.cuda.max_memory_allocated() / 2**30} | result
+    return {
+        "seconds": time.perf_counter() - start,
+        "peak": torch.cuda.max_memory_allocated() / 2**30,
+    } | result
 
 
 def ours(model: Path) -> Results:

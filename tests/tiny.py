@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import string
 from pathlib import Path
 
@@ -196,7 +197,7 @@ def quantise(folder, block=(10, 12)):
 
     meant = load_file(folder / "model.safetensors")
     stored = dict(meant)
-    for name in (name for name in meant if name.endswith("_proj.weight")):
+    for name in (name for name in meant if re.search(r"(?<!eh)_proj(_with_mqa)?\.weight$", name)):
         rows, columns = meant[name].shape
         scales = (1 + torch.rand(-(-rows // block[0]), -(-columns // block[1]))) / 256
         each = torch.kron(scales, torch.ones(block))[:rows, :columns]

@@ -23,6 +23,7 @@ from slimerl_megatron.packed import PackedBatch
 from slimerl_megatron.passes import run_pass
 from slimerl_megatron.update_weight.broadcast import BroadcastGroup
 from slimerl_megatron.update_weight.buckets import Buckets
+from slimerl_megatron.update_weight.quantised import QuantisedBuckets
 
 
 class MegatronTrainer:
@@ -41,7 +42,9 @@ class MegatronTrainer:
         self.models = {role: load_model(setup, role, self.device, self.save_group) for role in held}
         self.learners = {role: model.learner for role, model in self.models.items() if model.learner}
         policy, size = self.models["policy"], self.config.weights.update_weight_buffer_size
-        self.exported = self.gathered = Buckets(policy.shards, size, self.save_group, self.device)
+        self.exported = Buckets(policy.shards, size, self.save_group, self.device)
+        quantised = setup.plan.generation and setup.plan.generation.fp8
+        self.gathered = QuantisedBuckets(self.exported) if quantised else self.exported
         # Now, since a background save may be using that group at an export.
         self.exported_adapter = Buckets(policy.adapters or [], math.inf, self.save_group, self.device)
         if adapter := setup.plan.adapter:  # an engine takes it only in one piece

@@ -40,6 +40,7 @@ class SGLangClient:
         self.url = str(self._base.with_user(None)).rstrip("/")  # fit to be shown
         self.control_calls = 0  # that are open
         self._adapter: Json = {}  # a request that does not name it would run on the base model
+        self._spare_draft: Json = {}  # or an update would overwrite the draft model
         self._brackets_updates = True  # until it turns out to lack the routes
         self._control_seconds, self._parser = control_seconds, simdjson.Parser()
         self._session = aiohttp.ClientSession(
@@ -136,6 +137,8 @@ class SGLangClient:
         info = await self.call("/server_info", seconds=seconds)
         if (version := info.get("version")) and version not in TESTED_VERSIONS:
             _warn_of_version(self.url, str(version))
+        if info.get("speculative_algorithm") == "EAGLE":
+            self._spare_draft = {"disable_draft_model": True}
         return info
 
     async def model_info(self) -> Json:
@@ -176,7 +179,8 @@ class SGLangClient:
             await self.call("/end_weight_update", {})
 
     async def update_from_handles(self, handles: Sequence[str | None]) -> None:
-        await self.call("/update_weights_from_tensor", BUCKET | {"serialized_named_tensors": handles})
+        body = BUCKET | self._spare_draft | {"serialized_named_tensors": handles}
+        await self.call("/update_weights_from_tensor", body)
 
     async def update_from_group(self, name: str, tensors: list[TensorInfo]) -> None:
         names, shapes, dtypes = zip(*tensors, strict=True)

@@ -139,8 +139,12 @@ class Architecture:
     def parameters(self) -> int:
         """Without norms, biases, convolutions and what is not trained."""
         routers = self.expert_layers * self.hidden * (self.experts + self.shared_gate)
-        embeddings = self.vocab * self.hidden * (1 if self.tied else 2)
-        return self._dense_parameters + routers + self.expert_parameters + embeddings
+        return self._dense_parameters + routers + self.expert_parameters + self.embeddings
+
+    @property
+    def embeddings(self) -> int:
+        """Their parameters, with those of the output layer."""
+        return self.vocab * self.hidden * (1 if self.tied else 2)
 
     @property
     def active_ffn(self) -> int:

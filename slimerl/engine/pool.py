@@ -162,11 +162,11 @@ class EnginePool:
                 engine.seeded = bool(info.get("enable_deterministic_inference"))
                 if self.config.model.deterministic and not engine.seeded:
                     return "runs without --enable-deterministic-inference, which --deterministic needs"
-                check_settings(engine.client.url, info, self.plan, engine.plan.transport, self._requests)
+                check_settings(engine.client.url, info, self.plan, engine.plan, self._requests)
                 if engine.process:
                     await warm_up(engine.client, self.plan, engine.max_input, left)
                 else:
-                    await check_model(engine.client, self.plan.model)
+                    await check_model(engine.client, self.plan.model, bool(engine.plan.transport))
                 compiling = self.faults.engine_start_timeout
                 await warm_up_samplers(engine.client, self._requests, engine.seeded, compiling)
                 return None

@@ -13,7 +13,7 @@ from slimerl.config.hub import read_architecture
 from slimerl.config.options import Config
 from slimerl.config.training_sets import TrainingSet, training_sets
 from slimerl.plan.engine_support import unsupported_settings
-from slimerl.plan.plan import Plan, Transport
+from slimerl.plan.plan import EnginePlan, Plan
 from slimerl.types.engine import EngineClient, sampling_params
 from slimerl.types.errors import UsageError
 
@@ -74,12 +74,12 @@ async def _ask(client: EngineClient, tokens: list[int], sampling: dict[str, Any]
 
 
 def check_settings(
-    url: str, info: dict[str, Any], plan: Plan, transport: Transport | None, requests: Requests
+    url: str, info: dict[str, Any], plan: Plan, engine: EnginePlan, requests: Requests
 ) -> None:
     """`info` is the engine's own account of them."""
     if info.get("pp_size", 1) != 1:
         raise UsageError(f"{url} uses pipeline parallelism, which SGLang cannot update")
-    for name, reason in unsupported_settings(info, plan.model, transport):
+    for name, reason in unsupported_settings(info, plan.model, engine.transport, bool(engine.address)):
         raise UsageError(f"{url} runs with {name} {info[name]}, which cannot work: {reason}")
     context = info.get("context_length")
     longest_input = info.get("max_req_input_len") or 0
@@ -92,7 +92,7 @@ def check_settings(
         )
 
 
-async def check_model(client: EngineClient, model: Architecture) -> None:
+async def check_model(client: EngineClient, model: Architecture, updated: bool) -> None:
     """SGLang tells the family but not the sizes. Those are compared if its folder is visible from here;
     otherwise the first weight update, or the log-prob gap, refuses a wrong one."""
     served = await client.model_info()
@@ -101,5 +101,7 @@ async def check_model(client: EngineClient, model: Architecture) -> None:
     # After an update from disk, model_path names that version's folder, which may be gone.
     folders = (Path(served.get(key) or "") for key in ("model_path", "tokenizer_path"))
     if folder := next((f for f in folders if f.is_absolute() and (f / "config.json").exists()), None):
-        for name, ours, its in model.differences(read_architecture(folder)):
+        if (its_model := read_architecture(folder)).quantised and updated:
+            raise UsageError(f"{client.url} serves a quantised checkpoint, which our updates would not fit")
+        for name, ours, its in model.differences(its_model):
             raise UsageError(f"{client.url} serves a model with {name} {its}, but --hf-checkpoint has {ours}")

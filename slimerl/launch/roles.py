@@ -84,7 +84,8 @@ async def start_roles(
         colocation.weights = WeightUpdater(dispatcher.pool, ranks, buckets, hooks, logger.watch, run_dir)
         stack.push_async_callback(colocation.weights.broadcast.close)
     if dispatcher:
-        loadable = start.weights.get("policy") == inputs.hf_folder and not plan.model.quantised
+        quantised = plan.model.quantised or (plan.generation and plan.generation.fp8)
+        loadable = start.weights.get("policy") == inputs.hf_folder and not quantised
         await _first_update(dispatcher.pool, colocation, loadable)
 
     context = await _context(stack, inputs, pending, dispatcher)

@@ -42,6 +42,7 @@ def describe(plan: Plan) -> str:
         for engine in generation.engines:
             parts = [f"external at {engine.address}" if engine.address else _slots(engine.slots)]
             parts += [f"frozen, as {engine.frozen.name}"] if engine.frozen else []
+            parts += ["in FP8"] * (generation.fp8 and not engine.frozen)
             parts += ["colocated"] * engine.colocated
             parts += ["offloaded between turns"] * (engine.colocated and generation.offload)
             parts += ["gets the adapter" if plan.adapter else f"weights by {engine.transport}"] * bool(

@@ -12,7 +12,7 @@ REPACKING_RUNNERS = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "experimen
 
 
 def unsupported_settings(
-    settings: Mapping[str, Any], model: Architecture, transport: Transport | None
+    settings: Mapping[str, Any], model: Architecture, transport: Transport | None, external: bool
 ) -> Iterator[tuple[str, str]]:
     """Each setting that cannot work, with the reason. `settings` are named as in /server_info."""
     if int(settings.get("dp_size") or 1) > 1 and not settings.get("enable_dp_attention"):
@@ -23,9 +23,10 @@ def unsupported_settings(
     if transport is None:
         return
     for name in filter(settings.get, QUANTISERS):
-        yield name, "an engine quantises its weights once, at its start, and can take no update after that"
-    if speculative and speculative != "NGRAM":
-        yield "speculative_algorithm", "an update would overwrite the draft model too; NGRAM needs none"
+        if external or (name, settings[name]) != ("quantization", "fp8"):
+            yield name, "it quantises once and then takes no update; only a job's own engines can run in fp8"
+    if speculative not in ("", "NGRAM", *(() if external else ("EAGLE", "NEXTN"))):
+        yield "speculative_algorithm", "updates spare the draft model only under EAGLE in a job's own engines"
     if speculative and transport == "disk":
         yield "speculative_algorithm", "an update from disk kills an engine that speculates"
     for name in ("speculative_accept_threshold_single", "speculative_accept_threshold_acc"):

@@ -6,12 +6,13 @@ from slimerl.config.flags import Flags
 from slimerl.config.training_sets import length_limits
 from slimerl.plan.engine_support import unsupported_field, unsupported_settings
 from slimerl.plan.environment import engine_environment
+from slimerl.plan.fp8_engines import fp8_flags, has_fp8_engines
 from slimerl.plan.hardware import GIB
 from slimerl.plan.lora_plan import lora_flags
 from slimerl.plan.memory import CUDA_CONTEXTS
 from slimerl.plan.mode import Mode
 from slimerl.plan.plan import EnginePlan, GenerationPlan, Memory, TrainerPlan, Transport
-from slimerl.plan.server_flags import decode_flags, server_flags, whole_number
+from slimerl.plan.server_flags import decode_flags, has_draft, server_flags, whole_number
 from slimerl.types.errors import UsageError
 
 ENGINE_SHARE = 0.8  # of the memory that it finds free; the rest is for its activations and our buckets
@@ -21,8 +22,10 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
     config, offload = mode.config, mode.takes_turns and mode.config.cluster.offload_rollout is not False
     if problem := unsupported_field(mode.model):
         raise UsageError(problem)
+    fp8 = has_fp8_engines(mode)
     if trainer and mode.model.quantised and not mode.external:
-        mode.notes.add(f"the {mode.model.quantised} checkpoint is trained, sampled and exported unquantised")
+        done = "trained and exported" if fp8 else "trained, sampled and exported"
+        mode.notes.add(f"the {mode.model.quantised} checkpoint is {done} unquantised")
     engines = [
         EnginePlan(f"engine-{i}", (), x, _transport(mode, False), False) for i, x in enumerate(mode.external)
     ]
@@ -36,13 +39,18 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         if group.frozen:
             ours: Flags = {"enable-weights-cpu-backup": ()} if offload else {}
         else:
-            ours = _policy_flags(mode, trainer, offload)
+            ours = _policy_flags(mode, trainer, offload) | (fp8_flags() if fp8 else {})
+        if has_draft(group.flags):  # no update brings its weights
+            ours["speculative-draft-load-format"] = ("auto",)
+            ours |= {"enable-draft-weights-cpu-backup": ()} if offload else {}
         ours |= _memory_flags(mode, trainer, memory, offload)
         if config.model.deterministic:
             ours["enable-deterministic-inference"] = ()
         if not config.engine.disable_decode_kernels:
             ours |= decode_flags(ours | group.flags, mode.device, model)
         flags = server_flags(group.flags, mode.device, mode.context, model, ours)
+        if fp8 and transport:
+            flags.pop("quantization", None)
         engines.append(EnginePlan(f"engine-{i}", slots, None, transport, colocated, flags, group.frozen))
     staleness = config.weights.max_weight_staleness
     staleness = int(mode.asynchronous) if staleness is None else staleness
@@ -52,6 +60,7 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
     return GenerationPlan(
         engines=tuple(engines),
         offload=offload,
+        fp8=fp8,
         start_after_trainer=mode.takes_turns or mode.single_gpu,
         staleness=staleness,
         bounds_age=bounds_age,
@@ -111,7 +120,7 @@ def _check_group(mode: Mode, group: EngineGroup, model: Architecture, transport:
         )
     settings: dict[str, object] = {name.replace("-", "_"): " ".join(x) or True for name, x in flags.items()}
     settings |= {"device": mode.device, "dp_size": _replicas(flags)}
-    for name, reason in unsupported_settings(settings, model, transport):
+    for name, reason in unsupported_settings(settings, model, transport, external=False):
         raise UsageError(f"--sglang-{name.replace('_', '-')} {settings[name]} cannot work: {reason}")
     if transport and model.experts and flags.get("moe-runner-backend") == ("auto",):
         raise UsageError("--sglang-moe-runner-backend auto may pick one that repacks the experts; use triton")
@@ -119,6 +128,10 @@ def _check_group(mode: Mode, group: EngineGroup, model: Architecture, transport:
         raise UsageError("--sglang-rl-on-policy-target needs a GPU")
     if mode.config.model.deterministic and "speculative-algorithm" in flags:
         raise UsageError("--deterministic cannot speculate: what a draft proposes depends on other requests")
+    if transport and has_draft(flags) and not (model.untrained or "speculative-draft-model-path" in flags):
+        raise UsageError(
+            f"{model.family} has no layer to draft with; give --sglang-speculative-draft-model-path"
+        )
     if "speculative-algorithm" in flags and "max-running-requests" not in flags:
         mode.notes.add("a speculating engine runs 48 requests at most; see --sglang-max-running-requests")
 

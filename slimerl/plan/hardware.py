@@ -1,6 +1,7 @@
 """Describes the machines that a Plan is made for, and measures this one."""
 
 import os
+import re
 from dataclasses import dataclass
 
 import psutil
@@ -17,6 +18,11 @@ class Node:
     host_memory: int
     gpu_memory: int | None = None  # of one GPU; None if unknown
     gpu_name: str = ""
+
+    @property
+    def has_fp8(self) -> bool:
+        """False for the Ampere cards, by their names."""
+        return not re.search(r"\b(A\d+G?|RTX 30\d\d)\b", self.gpu_name)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 from slimerl.config.architecture import Architecture
 from slimerl.config.flags import Flags
 from slimerl.config.options import flag
+from slimerl.plan.fp8_engines import has_fp8_engines
 from slimerl.plan.mode import Mode
 from slimerl.plan.plan import LoraPlan
+from slimerl.plan.server_flags import has_draft
 from slimerl.types.errors import UsageError
 
 ALL = "all-linear"  # PEFT's word
@@ -58,6 +60,8 @@ def _why_merged(mode: Mode, targets: set[str]) -> str | None:
     causes = {
         "external engines, whose weights may be any": mode.external,
         "the quantised checkpoint": model.quantised,
+        "engines in FP8": has_fp8_engines(mode),
+        "the draft model": any(has_draft(group.flags) for group in mode.layout.groups),
         "latent attention": model.latent,
         "these targets in a model with experts": model.experts and targets & (OF_MLPS | OF_DELTA_NETS),
         "--update-weight-transport disk": config.weights.update_weight_transport == "disk",

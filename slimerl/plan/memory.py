@@ -61,7 +61,9 @@ def _activations(model: Architecture, spec: LayerSpec, context_ranks: int) -> in
     return mixer + (routed if spec.mlp == "experts" else 2 * model.ffn)
 
 
-def engine_memory(model: Architecture, device: Device, tensor: int, context: int) -> Memory:
+def engine_memory(
+    model: Architecture, device: Device, tensor: int, context: int, fp8: bool = False
+) -> Memory:
     """On a GPU `working` is the cache of one longest request, which is the least; it takes what is left."""
     keys = 2 * max(model.kv_heads // tensor, 1) * model.head_dim
     cache = (
@@ -70,7 +72,8 @@ def engine_memory(model: Architecture, device: Device, tensor: int, context: int
         * _width(device)
     )
     tokens = context if device == "cuda" else max(context, CPU_CACHE_TOKENS)
-    weights, graphs = model.parameters * _width(device) // tensor, CUDA_GRAPHS if device == "cuda" else 0
+    weights = (model.parameters + model.embeddings if fp8 else model.parameters * _width(device)) // tensor
+    graphs = CUDA_GRAPHS if device == "cuda" else 0
     return Memory(weights + graphs, cache * tokens, 2 * PROCESS[device], unreleased=graphs)
 
 

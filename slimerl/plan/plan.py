@@ -15,6 +15,7 @@ type Device = Literal["cpu", "cuda"]
 type Transport = Literal["ipc", "broadcast", "disk"]
 type Source = Literal["engines", "replay", "supervised", "plugin"]
 
+FP8_BLOCK = 128  # rows and columns of an engine's weight that share one scale
 # Threads that spin while they wait make a job many times slower once anything else wants a core.
 ON_A_CPU = {"TORCH_COMPILE_DISABLE": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
@@ -114,6 +115,7 @@ class EnginePlan:
 class GenerationPlan:
     engines: tuple[EnginePlan, ...]
     offload: bool
+    fp8: bool  # the policy's engines hold their projections so, and each update is quantised
     start_after_trainer: bool  # an engine sizes its cache by the GPU memory that it finds free
     staleness: int
     bounds_age: bool  # if not, as by default in train.py, a partial rollout goes on however old it is

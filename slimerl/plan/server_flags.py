@@ -31,10 +31,11 @@ def server_flags(user: Flags, device: Device, context: int, model: Architecture,
     for names, instead in RESERVED.items():
         for name in user.keys() & names.split():
             raise UsageError(f"--sglang-{name} cannot be set: {instead}")
+    longest = model.longest_context + CONTEXT_MARGIN + _drafted_tokens(user)
     flags: Flags = {
         "device": (device,),
         "dtype": (dtype_on(device),),
-        "context-length": (str(model.longest_context + CONTEXT_MARGIN),),  # SGLang's omits YaRN's factor
+        "context-length": (str(longest),),  # SGLang's omits YaRN's factor
         "skip-server-warmup": (),  # SGLang's own would lack the key; the rollout manager runs a wider one
         "log-level-http": ("warning",),
     }
@@ -64,13 +65,22 @@ def decode_flags(flags: Flags, device: Device, model: Architecture) -> Flags:
     """Those that turn our decode kernels on where they apply, given the engine's other flags."""
     if device == "cpu" or flags.keys() & {*DETERMINISTIC, "speculative-algorithm"}:
         return {}
-    shares = "disable-radix-cache" not in flags and flags.get("kv-cache-dtype", ("auto",))[0] in (
-        "auto",
-        "bf16",
-        "bfloat16",
-    )
+    cache = " ".join(flags.get("kv-cache-dtype", ["auto"]))
+    shares = "disable-radix-cache" not in flags and cache in ("auto", "bf16", "bfloat16")
     faster = shares and not model.latent and model.head_dim in (64, 128, 256)
     return {DECODE_KERNELS: ()} | ({"decode-attention-backend": ("triton",)} if faster else {})
+
+
+def has_draft(flags: Flags) -> bool:
+    """Whether the engine speculates with a second model."""
+    return " ".join(flags.get("speculative-algorithm", ["NGRAM"])).upper() != "NGRAM"
+
+
+def _drafted_tokens(flags: Flags) -> int:
+    """SGLang counts them against the context. What is not given, it chooses below these defaults."""
+    names = {"num-steps": 5, "eagle-topk": 4, "num-draft-tokens": 8}
+    steps, width, tokens = (whole_number(flags, f"speculative-{name}") or x for name, x in names.items())
+    return max(steps * width, tokens) if has_draft(flags) else 0
 
 
 def whole_number(flags: Flags, name: str) -> int | None:

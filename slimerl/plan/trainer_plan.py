@@ -1,12 +1,12 @@
 """The part of planning that decides what the trainer holds and computes."""
 
 import bisect
-import re
 from dataclasses import replace
 
 from slimerl.config.options import Config, flag
 from slimerl.config.options.training import BatchOptions, ParallelOptions
 from slimerl.plan.environment import trainer_environment
+from slimerl.plan.fp8_engines import has_fp8_engines
 from slimerl.plan.hardware import GIB
 from slimerl.plan.layout import check_split
 from slimerl.plan.lora_plan import plan_lora
@@ -29,7 +29,6 @@ NEED_THE_WHOLE_ROLLOUT = {
     "deterministic",
     *("rollout_sample_filter_path", "rollout_all_samples_process_path"),
 } - {"custom_megatron_init_path"}
-WITHOUT_FP8 = re.compile(r"\b(A\d+G?|RTX 30\d\d)\b")  # the names of Ampere cards
 RESIDENT_SHARE = 0.4  # a trainer below this share of the card leaves an engine enough to stay beside it
 
 
@@ -47,7 +46,8 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
     if config.model.ref_load:
         mode.notes.add("a run with no checkpoint to resume starts from the weights of --ref-load")
     copy = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
-    gap = config.weights.max_logprob_gap or (FP8_GAP if config.model.fp8_format else DEFAULT_GAP[mode.device])
+    in_fp8 = has_fp8_engines(mode) or config.model.fp8_format
+    gap = config.weights.max_logprob_gap or (FP8_GAP if in_fp8 else DEFAULT_GAP[mode.device])
     restarts = config.faults.max_restarts
     trainer = TrainerPlan(
         slots=slots,
@@ -116,8 +116,8 @@ def _check_fp8(mode: Mode, trainer: TrainerPlan) -> None:
         return mode.notes.unused("there is no --fp8-format", "fp8_recipe")
     if mode.config.model.fp8_recipe != "tensorwise" and not trainer.transformer_engine:
         raise UsageError("--fp8-recipe blockwise needs Transformer Engine's layers; ours take tensorwise")
-    if mode.device == "cuda" and WITHOUT_FP8.search(name := mode.hardware.largest.gpu_name):
-        raise UsageError(f"--fp8-format needs an Ada, Hopper or later GPU, which {name} is not")
+    if mode.device == "cuda" and not (card := mode.hardware.largest).has_fp8:
+        raise UsageError(f"--fp8-format needs an Ada, Hopper or later GPU, which {card.gpu_name} is not")
     if mode.device == "cpu":
         mode.notes.add("a CPU rounds as FP8 does, but gains no speed")
     if mode.model.experts:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slimerl.batching.split import split_step
-from slimerl.batching.tree import build_tree
+from slimerl.batching.tree import build_tree, leaf_paths
 from slimerl.plan.plan import Packing
 from slimerl.types.batch import Sequence
 
@@ -79,3 +79,9 @@ def test_ranks_get_about_equal_work(groups, ranks):
     assert max(loads) <= 1.2 * np.mean(loads)
     if groups >= 8 * ranks:  # then no group needs cutting, and each prompt runs once
         assert sum(loads) == size(rows, True)
+
+
+def test_leaf_paths_cover_each_node_with_its_ancestors():
+    rows = [np.array(row) for row in ([1, 2, 3], [1, 2], [1, 4], [5], [1, 2, 3])]
+    paths = leaf_paths(build_tree(rows, True, size=7))
+    assert [path.tolist() for path in paths] == [[0, 1, 2], [0, 3], [4], [5, 6]]

@@ -163,7 +163,6 @@ def test_the_default_evaluation_stays_beside_another_rollout_function():
         ("--optimizer muon", "only adam"),
         ("--update-weights-interval 2", "--max-weight-staleness"),
         ("--update-weight-mode delta", "only full"),
-        ("--fp8-format e4m3", "--fp8-format is not supported"),
         ("--critic-num-nodes 1", "--critic-lr"),
         ("--slime-router-middleware-paths a.b", "--custom-generate-function-path"),
         ("--prefill-num-servers 1", "both prefill and decode"),

@@ -20,7 +20,6 @@ REFUSED = {  # by a part of the script's name
     "mimo|run-glm4.7-30B": "multi-token prediction",
     "mooncake": "prefill",
     "fanout": "_fanout_test_helpers",
-    "deepseek-r1|355B|qwen3.5-27B": "EAGLE",
 }
 
 

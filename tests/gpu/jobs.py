@@ -6,6 +6,7 @@ from tests import tiny
 
 MARKS = [pytest.mark.gpu, pytest.mark.e2e, pytest.mark.timeout(900)]
 LARGEST_GAP = 0.05  # in bf16
+LARGEST_FP8_GAP = 0.2
 SHAPE = {
     "hidden_size": 256,
     "intermediate_size": 512,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.e2e.harness import GAP, trained
-from tests.gpu.jobs import ENGINE, LARGEST_GAP, MARKS, model
+from tests.gpu.jobs import ENGINE, LARGEST_FP8_GAP, LARGEST_GAP, MARKS, model
 
 pytestmark = MARKS
 
@@ -36,11 +36,13 @@ async def copied(args, sample):
             "--colocate --use-rollout-routing-replay --disable-weights-backuper",
             id="moe",
         ),
+        pytest.param("qwen3", "train.py", "--colocate --fp8-format hybrid", id="fp8"),
     ],
 )
 def test_a_random_model_learns_to_copy(tmp_path, family, script, flags):
+    """The prompts are long enough for the decode kernel to share them."""
     (tmp_path / "prompts.jsonl").write_text(
-        "".join(json.dumps({"input": d * 4, "label": d}) + "\n" for d in "1234")
+        "".join(json.dumps({"input": d * 150, "label": d}) + "\n" for d in "1234")
     )
     run = trained(
         tmp_path / "run",
@@ -54,4 +56,4 @@ def test_a_random_model_learns_to_copy(tmp_path, family, script, flags):
     rewards = run.series("rollout/raw_reward")
     print(f"reward {rewards[0]:.3f} to {rewards[-1]:.3f}; largest gap {max(run.series(GAP)):.4f}")
     assert rewards[0] < 0.1 and rewards[-1] > 0.6
-    assert max(run.series(GAP)) < LARGEST_GAP
+    assert max(run.series(GAP)) < (LARGEST_FP8_GAP if "fp8" in flags else LARGEST_GAP)

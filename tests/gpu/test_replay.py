@@ -58,7 +58,7 @@ def test_replay_follows_transformers(tmp_path, family, flags):
 def pretend_little_shared_memory(args):
     from slimerl_megatron.layers import tree_attention
 
-    tree_attention.A100_SHARED_MEMORY = 2**20
+    tree_attention.A100_SHARED_MEMORY, tree_attention.HOPPER = 2**20, None
 
 
 def test_the_small_tiles_are_right_and_fit_99_kib(tmp_path, monkeypatch):
@@ -108,3 +108,13 @@ def test_transformer_engine_agrees_and_its_checkpoint_loads_without_it(tmp_path,
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hide"), prepend=":")
     metrics, norms = replay(tmp_path, family, saved, rollouts=4)
     assert metrics("train/grad_norm") == pytest.approx(norms, rel=0.05)
+
+
+@pytest.mark.parametrize("layers", ["local", "transformer_engine"])
+def test_steps_in_fp8_are_near_those_in_fp32(tmp_path, layers):
+    if layers != "local" and not HAS_TE:
+        pytest.skip("needs slimerl[te]")
+    metrics, norms = replay(tmp_path, "qwen3", f"--transformer-impl {layers} --fp8-format hybrid")
+    print(f"in FP8 the gap is {metrics(GAP)[0]:.4f}, and the norms {metrics('train/grad_norm')} for {norms}")
+    assert 0.01 < metrics(GAP)[0] < 0.1
+    assert metrics("train/grad_norm") == pytest.approx(norms, rel=0.1)

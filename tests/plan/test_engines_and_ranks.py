@@ -78,16 +78,20 @@ def test_experts_get_a_runner_that_takes_updates():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--sglang-quantization fp8", "quantization fp8 cannot work: .*no update"),
+        ("--sglang-quantization awq", "quantization awq cannot work: .*no update"),
+        ("--sglang-quantization fp8 --device cpu", "cannot work on a CPU"),
+        ("--sglang-quantization fp8 --update-weight-transport disk", "cannot work with --update-weight"),
+        ("--sglang-quantization fp8 --sglang-speculative-algorithm EAGLE", "not stored in FP8"),
         ("--sglang-torchao-config int8wo", "torchao-config int8wo cannot work"),
         ("--sglang-dp-size 2", "dp-size 2 cannot work"),
         ("--sglang-data-parallel-size 2 --debug-rollout-only", "dp-size 2 cannot work"),
-        ("--sglang-speculative-algorithm EAGLE", "EAGLE cannot work: .*draft model"),
+        ("--sglang-speculative-algorithm EAGLE", "qwen3_moe has no layer to draft with"),
         ("--sglang-speculative-algorithm EAGLE3", "EAGLE3 cannot work"),
         ("--sglang-speculative-algorithm NGRAM --update-weight-transport disk", "update from disk"),
         ("--sglang-speculative-algorithm NGRAM --sglang-speculative-accept-threshold-acc 0.5", "below 1"),
         ("--sglang-speculative-algorithm NGRAM --device cpu", "turns greedy"),
-        ("--sglang-enable-deterministic-inference --device cpu", "needs a GPU"),
+        ("--sglang-rl-on-policy-target fsdp --device cpu", "needs a GPU"),
+        ("--deterministic --sglang-speculative-algorithm NGRAM", "cannot speculate"),
         ("--sglang-moe-runner-backend flashinfer_trtllm", "repacks the experts"),
         ("--sglang-moe-runner-backend auto", "repacks the experts"),
         ("--sglang-context-length 100 --rollout-max-context-len 200", "is below --rollout-max-context-len"),
@@ -136,7 +140,8 @@ def test_a_yarn_factor_that_sglang_ignores_is_refused_by_name():
 
 
 def test_the_estimate_counts_a_sample_that_is_over_the_budget():
-    short, long = (plan_for(QWEN3_1_7B, f"--rollout-max-response-len {n}") for n in (1024, 32768))
+    budget = "--max-tokens-per-gpu 8192 --rollout-max-response-len"
+    short, long = (plan_for(QWEN3_1_7B, f"{budget} {n}") for n in (1024, 32768))
     assert [round(plan.memory["trainer"].peak / GIB) for plan in (short, long)] == [41, 77]
     assert not short.warnings
     assert re.search("33792 tokens runs whole.*--recompute-granularity", long.warnings[0])
@@ -144,7 +149,7 @@ def test_the_estimate_counts_a_sample_that_is_over_the_budget():
 
 
 def test_an_offloaded_engines_graphs_are_counted_beside_the_trainer():
-    flags = "--rollout-max-response-len 1024 --offload"
+    flags = "--rollout-max-response-len 1024 --max-tokens-per-gpu 8192 --offload"
     plan = plan_for(QWEN3_1_7B, flags)
     room = plan.memory["trainer"].peak + 2 * GIB + plan.memory["engine"].unreleased // 2
     card = Hardware((replace(machines(1).nodes[0], gpu_memory=room),))

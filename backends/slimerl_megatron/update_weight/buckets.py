@@ -1,6 +1,7 @@
 """Gathers the policy, or its adapter, into flat buckets of whole Hugging Face tensors, on every rank."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,11 +24,52 @@ class _Kind(NamedTuple):
     dtype: torch.dtype
 
 
-class Buckets:
+class FlatBuckets(ABC):
+    """Each bucket's tensors lie end to end in one of two buffers: one is sent while the other fills."""
+
+    def __init__(self, contents: list[list[TensorInfo]], device: torch.device) -> None:
+        self.contents, self.device = contents, device
+        self.sizes = [sum(map(_bytes, bucket)) for bucket in contents]
+        self.buffers: dict[int, Shareable] = {}
+
+    @abstractmethod
+    def gather(self, bucket: int) -> None:
+        """Fills its buffer."""
+
+    def buffer(self, bucket: int) -> Shareable:
+        slot = bucket % 2
+        if slot not in self.buffers:
+            self.buffers[slot] = Shareable(max(self.sizes[slot::2]), self.device)
+        return self.buffers[slot]
+
+    def flat(self, bucket: int) -> Tensor:
+        return self.buffer(bucket).bytes[: self.sizes[bucket]]
+
+    def tensors(self, bucket: int) -> dict[str, Tensor]:
+        parts = zip(
+            self.contents[bucket],
+            self.flat(bucket).split(list(map(_bytes, self.contents[bucket]))),
+            strict=True,
+        )
+        return {name: part.view(getattr(torch, dtype)).view(shape) for (name, shape, dtype), part in parts}
+
+    def release(self, reusable: bool = True) -> None:
+        """GPU memory goes back. On a CPU, the buffers are kept unless a reader may still hold them."""
+        if self.device.type == "cuda" or not reusable:
+            self.buffers.clear()
+        if self.device.type == "cuda":
+            torch.cuda.ipc_collect()
+
+
+def _bytes(tensor: TensorInfo) -> int:
+    _, shape, dtype = tensor
+    return math.prod(shape) * getattr(torch, dtype).itemsize
+
+
+class Buckets(FlatBuckets):
     def __init__(
         self, shards: list[Shard], size: float, host_group: dist.ProcessGroup, device: torch.device
     ) -> None:
-        self.device = device
         self.adapted: dict[str, Shard] = {}  # by the first of its names
         self.pieces, mine = defaultdict(list), set()
         for shard in shards:
@@ -46,32 +88,16 @@ class Buckets:
         for kind, name, shape, unit in sorted(set().union(*everyone), key=lambda x: (str(x[0]), x[1])):
             units[kind, unit].append((name, shape, str(kind.dtype).removeprefix("torch.")))
 
-        self.contents: list[list[TensorInfo]] = []
-        self.kinds: list[_Kind] = []
-        self.sizes: list[int] = []  # in bytes
+        contents, self.kinds, filled = list[list[TensorInfo]](), list[_Kind](), 0
         for (kind, _), tensors in units.items():  # a unit is never divided
-            needed = sum(math.prod(shape) for _, shape, _ in tensors) * kind.dtype.itemsize
-            if not self.contents or kind != self.kinds[-1] or self.sizes[-1] + needed > size:
-                self.contents.append([])
+            needed = sum(map(_bytes, tensors))
+            if not contents or kind != self.kinds[-1] or filled + needed > size:
+                contents.append([])
                 self.kinds.append(kind)
-                self.sizes.append(0)
-            self.contents[-1] += tensors
-            self.sizes[-1] += needed
-        self.buffers: dict[int, Shareable] = {}  # two: one is sent while the other fills
-
-    def buffer(self, bucket: int) -> Shareable:
-        slot = bucket % 2
-        if slot not in self.buffers:
-            self.buffers[slot] = Shareable(max(self.sizes[slot::2]), self.device)
-        return self.buffers[slot]
-
-    def flat(self, bucket: int) -> Tensor:
-        return self.buffer(bucket).bytes[: self.sizes[bucket]]
-
-    def tensors(self, bucket: int) -> dict[str, Tensor]:
-        names, shapes, _ = zip(*self.contents[bucket], strict=True)
-        parts = self.flat(bucket).view(self.kinds[bucket].dtype).split(list(map(math.prod, shapes)))
-        return {name: part.view(shape) for name, shape, part in zip(names, shapes, parts, strict=True)}
+                filled = 0
+            contents[-1] += tensors
+            filled += needed
+        super().__init__(contents, device)
 
     @torch.no_grad()
     def gather(self, bucket: int) -> None:
@@ -93,10 +119,3 @@ class Buckets:
         for bucket in range(len(self.contents)):
             self.gather(bucket)
             yield self.tensors(bucket)
-
-    def release(self, reusable: bool = True) -> None:
-        """GPU memory goes back. On a CPU, the buffers are kept unless a reader may still hold them."""
-        if self.device.type == "cuda" or not reusable:
-            self.buffers.clear()
-        if self.device.type == "cuda":
-            torch.cuda.ipc_collect()

@@ -1,0 +1,60 @@
+"""Quantises each gathered bucket for engines that hold their projections in FP8, with a scale a block."""
+
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from slimerl.plan.plan import FP8_BLOCK
+from slimerl.types.trainer import TensorInfo
+from slimerl_megatron.device import synchronize
+from slimerl_megatron.update_weight.buckets import FlatBuckets
+
+PROJECTION = re.compile(r"_proj(_with_mqa)?\.weight$")
+SCALES = "_scale_inv"  # despite that name, a block is multiplied by its scale
+LARGEST = torch.finfo(torch.float8_e4m3fn).max
+
+
+class QuantisedBuckets(FlatBuckets):
+    def __init__(self, plain: FlatBuckets) -> None:
+        self.plain = plain
+        # The widest types first, so that each tensor is aligned: SGLang allows no padding.
+        contents = [
+            sorted(_as_sent(bucket), key=lambda x: -getattr(torch, x[2]).itemsize)
+            for bucket in plain.contents
+        ]
+        super().__init__(contents, plain.device)
+
+    @torch.no_grad()
+    def gather(self, bucket: int) -> None:
+        self.plain.gather(bucket)
+        sent = self.tensors(bucket)
+        for name, tensor in self.plain.tensors(bucket).items():
+            if name + SCALES in sent:
+                tensor, scales = _scaled_by_block(tensor)
+                sent[name + SCALES].copy_(scales)
+            sent[name].copy_(tensor)
+        synchronize(self.device)
+
+    def release(self, reusable: bool = True) -> None:
+        self.plain.release()
+        super().release(reusable)
+
+
+def _as_sent(tensors: list[TensorInfo]) -> Iterator[TensorInfo]:
+    for name, shape, dtype in tensors:
+        if PROJECTION.search(name):
+            yield name + SCALES, tuple(-(-size // FP8_BLOCK) for size in shape), "float32"
+            dtype = "float8_e4m3fn"
+        yield name, shape, dtype
+
+
+def _scaled_by_block(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight within FP8's range, and the scales. The last blocks may be partial."""
+    rows, columns = weight.shape
+    blocks = pad(weight, (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK))
+    blocks = blocks.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
+    scales = (blocks.abs().amax((1, 3), keepdim=True).float() / LARGEST).clamp(min=2**-100)
+    return (blocks / scales).flatten(2).flatten(0, 1)[:rows, :columns], scales[:, 0, :, 0]

@@ -1,0 +1,49 @@
+"""A real engine with our decode kernels is as near to transformers as one without."""
+
+import json
+import random
+
+import torch
+
+from tests import oracle
+from tests.e2e.harness import Server
+from tests.gpu.jobs import ENGINE, MARKS, model
+
+pytestmark = MARKS
+
+CROWDED = "--sglang-max-total-tokens 6000 --sglang-schedule-conservativeness 0.01"  # so that it retracts
+SAMPLING_NOISE = 1.03  # two engines draw different tokens, and so differ by about 1%
+
+
+def gap(server, network):
+    rng = random.Random(0)
+    system = rng.choices(range(128), k=200)
+    prompts = [system + rng.choices(range(128), k=rng.randint(130, 300)) for _ in range(12)]
+    server.request("/generate", {"input_ids": prompts, "sampling_params": {"max_new_tokens": 0}})
+    prompts = [prompt for prompt in prompts for _ in range(8)]
+    sampling = [{"max_new_tokens": rng.randint(1, 400), "ignore_eos": True} for _ in prompts]
+    body = {"input_ids": prompts, "sampling_params": sampling, "return_logprob": True}
+    replies, gaps = json.loads(server.request("/generate", body)[1]), []
+    assert sum(reply["meta_info"]["num_retractions"] for reply in replies)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        tokens = torch.tensor(prompt + reply["output_ids"]).cuda()
+        exact = network(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+        sampled = torch.tensor([entry[0] for entry in reply["meta_info"]["output_token_logprobs"]])
+        gaps.append((exact[len(prompt) - 1 :].cpu() - sampled).abs())
+    return float(torch.cat(gaps).mean())
+
+
+@torch.no_grad()
+def test_the_gap_is_no_larger_while_requests_join_leave_and_are_retracted(tmp_path):
+    checkpoint, flags = model(tmp_path), f"{ENGINE} {CROWDED}"
+    with (
+        Server(checkpoint, tmp_path / "ours", flags=flags) as ours,
+        Server(checkpoint, tmp_path / "stock", flags=f"--disable-decode-kernels {flags}") as stock,
+    ):
+        network = oracle.load(checkpoint).cuda()
+        gaps = [gap(server.ready(), network) for server in (ours, stock)]
+        for server in (ours, stock):
+            server.process.terminate()
+            server.finish(143)
+    print(f"gap with our kernels {gaps[0]:.5f}, and without {gaps[1]:.5f}")
+    assert gaps[0] <= gaps[1] * SAMPLING_NOISE

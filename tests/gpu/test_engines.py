@@ -1,0 +1,57 @@
+"""Engines that hold their weights in FP8, or speculate with a draft model, follow the trainer."""
+
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests import oracle, tiny
+from tests.e2e.harness import GAP, assert_in_step, grpo, trained
+from tests.gpu.jobs import ENGINE, LARGEST_FP8_GAP, LARGEST_GAP, MARKS, SHAPE, model
+
+pytestmark = MARKS
+
+JOB = f"--actor-num-gpus-per-node 1 --lr 1e-3 --update-weight-buffer-size 500000 {ENGINE}"
+EAGLE = (
+    "--sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3 --sglang-speculative-eagle-topk 1 "
+    "--sglang-speculative-num-draft-tokens 4 --sglang-attention-backend triton "
+    "--sglang-cuda-graph-bs-decode 16"
+)
+EXPERTS = {"moe_intermediate_size": 128, "n_routed_experts": 16, "n_shared_experts": 1, "n_group": 1}
+EXPERTS |= {"topk_group": 1, "num_experts_per_tok": 4}
+LATENT = {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+LATENT |= {"v_head_dim": 128, "head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 16}
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [("qwen3", "--colocate"), ("qwen3_moe", "--debug-single-gpu --rollout-num-gpus 1")]
+)
+def test_an_fp8_engine(tmp_path, family, layout):
+    flags = f"{grpo(model(tmp_path, family), tmp_path)} {JOB} {layout} --sglang-quantization fp8"
+    run = trained(tmp_path / "run", f"{flags} --check-weight-update-equal")
+    print(f"gaps with an FP8 engine: {run.series(GAP)}")
+    assert_in_step(run, 3, LARGEST_FP8_GAP)
+
+
+def add_prediction_layer(folder):
+    """As releases store their multi-token prediction: one more layer, here a copy of the last."""
+    tensors, hidden = oracle.tensors(folder), SHAPE["hidden_size"]
+    layer = {re.sub(r"^model.layers.1.", "", k): x.clone() for k, x in tensors.items() if "layers.1." in k}
+    layer |= {f"{name}.weight": torch.ones(hidden) for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer["eh_proj.weight"] = 0.04 * torch.randn(hidden, 2 * hidden)
+    save_file(tensors | {f"model.layers.2.{k}": x for k, x in layer.items()}, folder / "model.safetensors")
+    tiny.edit_config(folder, num_nextn_predict_layers=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("glm4_moe", EXPERTS), ("deepseek_v3", EXPERTS | LATENT)], ids=["bf16", "fp8"]
+)
+def test_eagle_drafts_with_the_checkpoints_own_layer(tmp_path, family, sizes):
+    add_prediction_layer(checkpoint := tiny.model(tmp_path / "model", family, **SHAPE | sizes))
+    if quantised := family == "deepseek_v3":
+        tiny.quantise(checkpoint, (128, 128))
+    run = trained(tmp_path / "run", f"{grpo(checkpoint, tmp_path)} {JOB} --colocate {EAGLE}")
+    print(f"gaps with a draft: {run.series(GAP)}")
+    assert ("in FP8" in run.output) == quantised
+    assert_in_step(run, 3, LARGEST_FP8_GAP if quantised else LARGEST_GAP)

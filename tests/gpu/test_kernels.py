@@ -1,0 +1,97 @@
+"""Our kernels on a GPU, against plain torch in fp32."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from slimerl.batching.tree import build_tree
+from tests.engine import forests
+
+pytestmark = pytest.mark.gpu
+
+BF16_ERROR = 0.03  # of an output of up to 4
+
+
+def distance(ours, exact):
+    return float((ours.float() - exact).norm() / exact.norm())
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+def test_decode_with_the_heads_of_every_model(sinks):
+    for seed, shape in enumerate([(8, 64, 64)] if sinks else forests.head_shapes()):
+        requests = forests.forest(random.Random(seed), 40, 700)
+        assert forests.step(requests, shape, "cuda", 1, sinks)[0] < BF16_ERROR, shape
+
+
+def test_one_graph_serves_requests_that_join_leave_and_are_retracted():
+    from slimerl_sglang.decode.attention import attend, plan
+
+    rng, size, fresh = random.Random(0), 48, itertools.count(1)
+    query, keys, values, output = forests.tensors(size, 200_000, (4, 128, 128), 2, "cuda")
+    indptr, slots = torch.arange(size + 1).int().cuda(), torch.zeros(400_000, dtype=torch.long).cuda()
+
+    def step():
+        attend(query, keys, values, output, slots, plan(query, values, indptr, slots), 128**-0.5)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    running, retracted = [], []
+    for _ in range(60):
+        rng.shuffle(running)
+        retracted += [running.pop() for _ in range(min(rng.randrange(3), len(running)))]
+        running = [each for each in running if rng.random() > 0.05]
+        for _ in range(min(rng.randint(1, 6), size - len(running))):
+            earlier = retracted.pop() if retracted else rng.choice([[], *running])
+            cached = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])]
+            running.append(cached + list(itertools.islice(fresh, rng.randint(0, 400))))
+        running = [[*each, next(fresh)] for each in running]
+        padded = running + [[0]] * (size - len(running))
+        for buffer, table in zip((indptr, slots), forests.tables(padded, "cuda"), strict=True):
+            buffer[: len(table)] = table
+        graph.replay()
+        assert forests.error(padded, query, keys, values, output) < BF16_ERROR
+
+
+def test_tokens_are_drawn_by_their_probabilities():
+    for logits in (forests.sparse_logits(151936), torch.linspace(0, 1, 300)):
+        forests.assert_drawn_from(logits, 0.7, *forests.draws(logits, 0.7, 50_000, "cuda"))
+
+
+@pytest.mark.parametrize(("share", "heads", "dim"), [(True, 4, 128), (False, 4, 128), (True, 6, 64)])
+def test_cudnn_attends_over_a_forest(share, heads, dim):
+    from slimerl_megatron.layers.cudnn_attention import Runs
+
+    rng = random.Random(0)
+    rows = [np.array(row) for row in forests.forest(rng, 9, 500)]
+    tree = build_tree(rows, share, multiple=128)
+    ends, nodes = torch.from_numpy(tree.ends).cuda(), torch.arange(len(tree.ends)).cuda()
+    visible = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+
+    def plain(*qkv):
+        attention = torch.nn.functional.scaled_dot_product_attention
+        return attention(*(x.transpose(0, 1) for x in qkv), visible, enable_gqa=True).transpose(0, 1)
+
+    grad, *qkv = (torch.randn(len(nodes), count, dim).cuda().bfloat16() for count in (heads, heads, 2, 2))
+    results = []
+    for attend, dtype in ((Runs(tree, grad.device), torch.bfloat16), (plain, torch.float32)):
+        output = attend(*(inputs := [x.to(dtype).detach().requires_grad_() for x in qkv]))
+        results.append([output.detach(), *torch.autograd.grad(output, inputs, grad.to(dtype))])
+    assert all(distance(*pair) < 0.01 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize(("kind", "largest"), [("e4m3", 0.04), ("hybrid", 0.065)])
+def test_products_in_fp8(kind, largest):
+    from slimerl_megatron.layers.fp8 import Fp8Products
+
+    x, weight, grad = (torch.randn(shape).cuda().bfloat16() for shape in ((384, 208), (144, 208), (384, 144)))
+    products, total = Fp8Products(weight.requires_grad_(), kind), torch.ones(144, 208).cuda()
+    with torch.no_grad():
+        assert distance(products.output(x, None), x.float() @ weight.float().T) < 0.04
+        assert distance(products.input_gradient(1e-6 * grad), 1e-6 * grad.float() @ weight.float()) < largest
+        products.input_gradient(grad)
+        products.accumulate(total, x)
+        assert distance(total - 1, grad.float().T @ x.float()) < largest

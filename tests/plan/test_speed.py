@@ -1,0 +1,85 @@
+"""What the Plan turns on for speed: micro-batch sizes, decode kernels, FP8, drafts and kernel caches."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from slimerl.plan.hardware import GIB, Hardware
+from slimerl.types.engine import DECODE_KERNELS
+from slimerl.types.errors import UsageError
+from tests import tiny
+from tests.plan.test_engines_and_ranks import QWEN3_1_7B, plan_for
+from tests.plan.test_plan import SIZES, machines, plan_of
+
+SHORT = "--rollout-max-response-len 512"
+EAGLE = "--sglang-speculative-algorithm EAGLE"
+GLM = SIZES | tiny.FAMILIES["glm4_moe"] | {"model_type": "glm4_moe"}
+STORED_IN_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+
+def card(gib=80, name="", gpus=1):
+    return Hardware((replace(machines(gpus).nodes[0], gpu_memory=gib * GIB, gpu_name=name),))
+
+
+def engine_flags(plan):
+    return plan.generation.engines[0].server_flags
+
+
+def test_a_micro_batch_grows_with_the_card_and_fits_it():
+    plans = [plan_for(QWEN3_1_7B, SHORT, card(gib)) for gib in (40, 48, 80, 140)]
+    sizes = [plan.trainer.packing.max_tokens for plan in plans]
+    assert sizes == sorted(set(sizes)) and sizes[-1] == 32768
+    assert not any(plan.warnings for plan in plans)
+    assert plan_for(QWEN3_1_7B, f"{SHORT} --max-tokens-per-gpu 3000").trainer.packing.max_tokens == 3000
+    staged = plan_for(QWEN3_1_7B, f"{SHORT} --pipeline-model-parallel-size 2", card(gpus=2))
+    assert staged.trainer.packing.max_tokens == 8192
+
+
+@pytest.mark.parametrize(
+    ("flags", "sampler", "attention"),
+    [
+        ("", True, ("triton",)),
+        ("--sglang-decode-attention-backend fa3", True, ("fa3",)),
+        ("--sglang-disable-radix-cache", True, None),
+        ("--sglang-kv-cache-dtype fp8_e4m3", True, None),
+        ("--disable-decode-kernels", False, None),
+        ("--deterministic", False, None),
+        ("--sglang-speculative-algorithm NGRAM", False, None),
+        ("--device cpu", False, None),
+    ],
+)
+def test_decode_kernels_are_on_where_they_apply(flags, sampler, attention):
+    given = engine_flags(plan_for(QWEN3_1_7B, flags))
+    assert (DECODE_KERNELS in given, given.get("decode-attention-backend")) == (sampler, attention)
+
+
+def test_ranks_and_engines_keep_their_kernels_in_the_folder():
+    plan = plan_of("--kernel-cache-dir /kept", machines(1))
+    for role in (plan.trainer, plan.generation):
+        assert role.environment.variables["TRITON_CACHE_DIR"] == "/kept/triton"
+
+
+@pytest.mark.parametrize("flags", ["--fp8-format hybrid", "--sglang-quantization fp8"])
+def test_fp8_widens_the_allowed_gap_and_needs_a_card_that_has_it(flags):
+    assert plan_for(QWEN3_1_7B, flags, card(name="NVIDIA L40S")).trainer.max_logprob_gap == 0.4
+    with pytest.raises(UsageError, match="A100"):
+        plan_for(QWEN3_1_7B, flags, card(name="NVIDIA A100-SXM4-80GB"))
+
+
+def test_an_fp8_engine_starts_as_if_its_checkpoint_were_quantised():
+    plain, plan = (plan_for(QWEN3_1_7B, f"--lora-rank 8 {x}") for x in ("", "--sglang-quantization fp8"))
+    flags = engine_flags(plan)
+    assert "quantization" not in flags and flags["load-format"] == ("dummy",)
+    assert json.loads(*flags["json-model-override-args"])["quantization_config"]["quant_method"] == "fp8"
+    assert plain.adapter and not plan.adapter
+    assert (plain.memory["engine"].peak - plan.memory["engine"].peak) / 1e9 == pytest.approx(1.41, abs=0.01)
+
+
+def test_a_draft_is_read_from_disk_as_it_is_stored():
+    plain, quantised = (plan_for(GLM | stored, EAGLE) for stored in ({}, STORED_IN_FP8))
+    assert (plain.generation.fp8, quantised.generation.fp8) == (False, True)
+    assert not plan_for(GLM | STORED_IN_FP8).generation.fp8
+    flags = engine_flags(plain)
+    assert flags["speculative-draft-load-format"] == ("auto",) and "enable-draft-weights-cpu-backup" in flags
+    assert flags["context-length"] == (str(512 + 8 + 20),)
