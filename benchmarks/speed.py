@@ -24,6 +24,7 @@ PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "bare": step.bare_generation,
     "steps": step.whole_steps,
     "partial": step.partial_rollouts,
+    "deterministic": step.deterministic_step,
     "lora": step.lora_steps,
 }
 
@@ -63,6 +64,10 @@ def gain(part: str, before: str, after: str) -> float:
     return kept(part)[before]["seconds"] / kept(part)[after]["seconds"]
 
 
+def determinism() -> float:
+    return kept("deterministic")["step"] / kept("steps")["math"]["step"]
+
+
 def lora_sync() -> float:
     return statistics.median(each["update_weights"] for each in kept("lora")["steps"])
 
@@ -87,6 +92,7 @@ ROWS: list[tuple[str, str, Callable[[], float]]] = [
         "3 times",
         lambda: gain("delta-net", "unshared", "shared"),
     ),
+    ("time of a `math` step with --deterministic, against without", "", determinism),
     ("weight sync", "under 0.1 s", lambda: kept("steps")["math"]["update_weights"]),
     ("weight sync of Qwen3-8B's adapter", "under 0.1 s", lora_sync),
     ("command to first generated token", "under 75 s", lambda: kept("partial")["start"]),

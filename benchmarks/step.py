@@ -73,6 +73,12 @@ def partial_rollouts() -> Results:
     return {"tokens": tokens, "steps": list(map(_seconds, steps)), "start": start}
 
 
+def deterministic_step() -> Results:
+    flags = f"--rollout-batch-size {GROUPS} --num-rollout 2 --deterministic --sglang-attention-backend triton"
+    (_, step), _ = run(workloads.model(), [(256, [16] * GROUP_SIZE)] * GROUPS + lengths("math"), flags)
+    return _seconds(step)
+
+
 def lora_steps() -> Results:
     flags = f"--rollout-batch-size 4 --num-rollout {LORA_ROLLOUTS} --lora-rank 32 --lr 1e-5"
     (_, *steps), _ = run(workloads.model("qwen3-8B"), lengths("agent", 4 * LORA_ROLLOUTS), flags)
