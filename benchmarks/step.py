@@ -67,7 +67,7 @@ def whole_steps() -> Results:
 
 def partial_rollouts() -> Results:
     """Without the first step, which compiles and gets only the shortest groups."""
-    flags = f"--rollout-batch-size {GROUPS} --num-rollout {PARTIAL_ROLLOUTS} --partial-rollout"
+    flags = f"--rollout-batch-size {GROUPS} --num-rollout {PARTIAL_ROLLOUTS} --partial-rollout --offload"
     (_, *steps), start = run(workloads.model(), lengths("long", GROUPS * (PARTIAL_ROLLOUTS + 2)), flags)
     tokens = [GROUPS * GROUP_SIZE * step["rollout/response_len/mean"] for step in steps]
     return {"tokens": tokens, "steps": list(map(_seconds, steps)), "start": start}

@@ -19,11 +19,10 @@ def distance(ours, exact):
     return float((ours.float() - exact).norm() / exact.norm())
 
 
-@pytest.mark.parametrize("sinks", [False, True])
-def test_decode_with_the_heads_of_every_model(sinks):
-    for seed, shape in enumerate([(8, 64, 64)] if sinks else forests.head_shapes()):
-        requests = forests.forest(random.Random(seed), 40, 700)
-        assert forests.step(requests, shape, "cuda", 1, sinks)[0] < BF16_ERROR, shape
+@pytest.mark.parametrize("shape", forests.head_shapes(), ids=str)
+def test_decode_with_the_heads_of_every_model(shape):
+    requests = forests.forest(random.Random(sum(shape)), 40, 700)
+    assert forests.step(requests, shape, "cuda", 1, sinks=shape[1] == 64)[0] < BF16_ERROR
 
 
 def test_one_graph_serves_requests_that_join_leave_and_are_retracted():
