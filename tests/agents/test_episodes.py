@@ -163,3 +163,14 @@ def test_a_secret_in_the_command_is_not_recorded():
     command = "SEARCH_API_KEY=abc python agent.py --token 'a b' --max-tokens 9"
     recorded = masked_options({"agent_command": command})["agent_command"]
     assert recorded == "SEARCH_API_KEY=********** python agent.py --token ********** --max-tokens 9"
+
+
+@in_a_loop
+async def test_with_deterministic_each_call_has_its_own_seed_in_every_run(stack, rows):
+    flags = f"{rows({}, {}, samples=3)} {FUNCTION} --deterministic"
+    seeds = []
+    for more in ("", "--max-concurrent-episodes 1"):
+        async with stack(f"{flags} {more}", info={"enable_deterministic_inference": True}) as run:
+            await run.manager.sample(0)
+            seeds.append({each["sampling_params"]["sampling_seed"] for each in run.engine.generations})
+    assert seeds[0] == seeds[1] and len(seeds[0]) == 6

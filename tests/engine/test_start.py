@@ -1,5 +1,7 @@
 """The first start of an engine of our own."""
 
+import asyncio
+
 import pytest
 
 from slimerl.engine.pool import EnginePool
@@ -22,7 +24,11 @@ class Process:
 
     async def start(self, key, seed, held):
         self.seeds.append(seed)
+        self.held = held
         return f"127.0.0.1:{free_port()}" if await self.ending() else self.address
+
+    async def release(self):
+        self.held = False
 
     async def ending(self):
         return dict(enumerate(self.endings, 1)).get(len(self.seeds))
@@ -46,6 +52,20 @@ async def start(run, *endings):
 async def test_a_port_that_was_taken_before_the_bind_is_chosen_again(stack):
     async with stack() as run:
         assert len(set((await start(run, TAKEN, TAKEN)).seeds)) == 3
+
+
+@in_a_loop
+async def test_an_engine_starts_beside_the_trainer_but_waits_for_the_devices(stack):
+    async with stack() as run:
+        process, free = Process(run.engine.address, ()), asyncio.Event()
+        pool = EnginePool(run.inputs.config, run.inputs.plan, {"engine-0": process}, 0)
+        starting = asyncio.create_task(pool.start(free))
+        await until(lambda: process.seeds)
+        assert process.held and not pool.serving()
+        free.set()
+        await starting
+        assert not process.held
+        await pool.close()
 
 
 @pytest.mark.parametrize("endings", [[TAKEN] * 3, ["was killed by SIGSEGV"]])
@@ -104,6 +124,13 @@ async def test_each_kind_of_sampling_is_compiled_before_the_health_checks(stack,
 async def test_an_external_engine_that_cannot_serve_the_run_is_refused(stack, info, message):
     with pytest.raises(UsageError, match=message):
         async with stack(info=info):
+            pass
+
+
+@in_a_loop
+async def test_deterministic_refuses_an_engine_that_would_ignore_seeds(stack):
+    with pytest.raises(SlimerlError, match="runs without --enable-deterministic-inference"):
+        async with stack("--deterministic"):
             pass
 
 
