@@ -75,11 +75,12 @@ def test_cudnn_attends_over_a_forest(share, heads, dim):
         return attention(*(x.transpose(0, 1) for x in qkv), visible, enable_gqa=True).transpose(0, 1)
 
     grad, *qkv = (torch.randn(len(nodes), count, dim).cuda().bfloat16() for count in (heads, heads, 2, 2))
-    results = []
+    results, used = [], max(path[-1] for path in tree.paths) + 1
+    grad[used:] = 0  # no loss reads the padding
     for attend, dtype in ((Runs(tree, grad.device), torch.bfloat16), (plain, torch.float32)):
         output = attend(*(inputs := [x.to(dtype).detach().requires_grad_() for x in qkv]))
-        results.append([output.detach(), *torch.autograd.grad(output, inputs, grad.to(dtype))])
-    assert all(distance(*pair) < 0.01 for pair in zip(*results, strict=True))
+        results.append([output.detach()[:used], *torch.autograd.grad(output, inputs, grad.to(dtype))])
+    assert list(map(distance, *results)) == pytest.approx([0] * 4, abs=0.01)
 
 
 @pytest.mark.parametrize(("kind", "largest"), [("e4m3", 0.04), ("hybrid", 0.065)])
