@@ -39,7 +39,7 @@ def test_a_crash_in_the_first_collective_is_named(tiny_model, tmp_path):
         tmp_path / "run", f"{grpo(tiny_model(), tmp_path)} --train-env-vars '{variables}'", status=1
     )
     assert re.search(r"error: .* on 127.0.0.1 died during the first collective: SIGSEGV", run.output)
-    assert not (run.folder / "logs" / "engine-0.log").exists()
+    assert "Load weight" not in (run.folder / "logs" / "engine-0.log").read_text()  # it was still held
 
 
 def test_an_impossible_job_starts_nothing(tmp_path):
