@@ -36,9 +36,9 @@ def timed(update: Any, batch: list[Sample], **options: Any) -> Results:
     } | result
 
 
-def ours(model: Path) -> Results:
-    """With default flags, after a small batch of each workload."""
-    update = Slimerl(model)
+def ours(model: Path, flags: str = "") -> Results:
+    """After a small batch of each workload."""
+    update = Slimerl(model, flags)
     for workload in WORKLOADS:
         update(samples(workload, 4, seed=1))
     compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -40,7 +40,9 @@ class PackedBatch:
         self.tokens = upload(split.mine(tree.tokens.clip(0)), device)[None]
         windows = {spec.window for spec in model.layer_specs}
         self.params = TreeParams(
-            attend={window: attention_over(tree, split, window, model, device) for window in windows},
+            attend={
+                each: attention_over(tree, split, each, plan.cudnn_attention, device) for each in windows
+            },
             split=split,
             rope=rope(upload(split.mine((self.images or tree).positions), device)),
             chunks=self._chunks(model.delta_net.kernel - 1) if model.delta_net else None,

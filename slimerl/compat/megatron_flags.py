@@ -1,6 +1,6 @@
 """The rows for the Megatron flags that slime's scripts pass. A row may name several, and end in *."""
 
-from slimerl.compat.rules import Refused, Renamed, Rule, Unneeded
+from slimerl.compat.rules import BuiltIn, Ours, Refused, Renamed, Rule, Unneeded
 
 SPECS = tuple(
     f"slime_plugins.models.{each}"
@@ -25,7 +25,10 @@ TRAINING: dict[str, Rule] = {
     "no-check-for-nan-in-loss-and-grad": Unneeded("the check for a non-finite gradient stays on"),
     "deterministic-mode": Unneeded("it is --deterministic that makes a whole run repeat"),
     "attention-dropout": Unneeded("attention has no dropout", only=("0",)),
-    "attention-backend use-flash-attn": Unneeded("the trainer chooses its own kernels"),
+    "attention-backend": Ours(
+        dict.fromkeys(("auto", "flash", "unfused", "local"), BuiltIn("the default is flex attention"))
+    ),
+    "use-flash-attn": Unneeded("the trainer chooses its own kernels"),
     "attention-softmax-in-fp32": Unneeded("attention's softmax is always in fp32"),
     "no-gradient-accumulation-fusion no-masked-softmax-fusion no-rope-fusion": Unneeded(
         "the trainer chooses its own kernels"

@@ -42,13 +42,13 @@ OF_GENERATION = (
 OF_RESPONSES = "rollout_temperature rollout_max_response_len reward_key"  # which a replay's loss reads too
 OF_GPUS = (
     "optimizer_cpu_offload overlap_cpu_optimizer_d2h_h2d debug_single_gpu disable_decode_kernels "
-    "kernel_cache_dir"
+    "kernel_cache_dir attention_backend"
 )
 OF_PROMPTS = "data rollout_function_path data_source_path buffer_filter_path"
 OF_TRAINER = (
     f"{TRAINER_HOOKS} lora parallel optimizer algorithm checkpoint actor_num_nodes actor_num_gpus_per_node "
     "colocate ref_load ref_update_interval transformer_impl hidden_dropout train_vision_tower "
-    "fp8_format fp8_recipe "
+    "fp8_format fp8_recipe attention_backend "
     "global_batch_size num_steps_per_rollout "
     "max_tokens_per_gpu micro_batch_size use_dynamic_batch_size disable_prefix_sharing log_probs_chunk_size "
     "keep_zero_advantage_samples update_weight_transport update_weight_buffer_size update_weight_disk_dir "

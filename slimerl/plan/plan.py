@@ -95,6 +95,7 @@ class TrainerPlan:
     max_restarts: int
     environment: Environment
     transformer_engine: bool
+    cudnn_attention: bool
     fp8: str | None  # the format
     vision_tower: bool  # the first stage holds it, and sends it with the other weights
     lora: LoraPlan | None

@@ -20,6 +20,7 @@ FP8_GAP = 0.4
 DEFAULT_TOKENS = {"cpu": 2048, "cuda": 8192}  # in a micro-batch, where the memory estimate does not decide
 TOKEN_CHOICES = range(1024, 32768 + 1, 1024)
 WORKING_SHARE = 0.7  # of the free memory; the rest is for fragments, buckets and experts that get more tokens
+CUDNN_HEAD_DIMS = (64, 128)
 WITH_TRANSFORMER_ENGINE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 BY_GROUP = ("grpo", "gspo", "cispo", "rloo")  # the estimators whose advantages need only a sample's group
 # With any of these, a gradient depends on the other groups or on their order, or a hook sees them all first.
@@ -68,6 +69,7 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
         max_restarts=(2 if config.checkpoint.save else 0) if restarts is None else restarts,
         environment=Environment({}),
         transformer_engine=takes_engine and config.model.transformer_impl == "transformer_engine",
+        cudnn_attention=_uses_cudnn(mode),
         fp8=config.model.fp8_format,
         vision_tower=bool(
             mode.model.vision and config.changed() & {"multimodal_keys", "check_weight_update_equal"}
@@ -109,6 +111,19 @@ def _sized_to_the_card(mode: Mode, trainer: TrainerPlan) -> TrainerPlan:
     choices = [x for x in TOKEN_CHOICES if x <= DEFAULT_TOKENS["cuda"] or not pipelined]
     room = max(WORKING_SHARE * free, least.working)
     return sized(choices[bisect.bisect(choices, room, key=lambda x: memory_of(mode, sized(x)).working) - 1])
+
+
+def _uses_cudnn(mode: Mode) -> bool:
+    config, model = mode.config, mode.model
+    if model.sinks or model.latent or model.head_dim not in CUDNN_HEAD_DIMS:
+        mode.notes.unused("cuDNN is not given this model's attention", "attention_backend")
+    elif config.parallel.context_parallel_size > 1:
+        mode.notes.unused("context parallelism needs flex attention", "attention_backend")
+    elif config.model.deterministic:
+        mode.notes.unused("cuDNN sums gradients in no fixed order", "attention_backend")
+    else:
+        return bool(config.model.attention_backend)
+    return False
 
 
 def _check_fp8(mode: Mode, trainer: TrainerPlan) -> None:

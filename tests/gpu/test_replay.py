@@ -40,6 +40,7 @@ def replay(folder, family, flags, rollouts=2):
     ("family", "flags"),
     [
         pytest.param("qwen3", "--profile", id="dense"),
+        pytest.param("qwen3", "--attention-backend fused --disable-prefix-sharing", id="cudnn"),
         pytest.param("qwen3", f"{SHARED} --tensor-model-parallel-size 2 --sequence-parallel", id="tp"),
         pytest.param("mistral", f"{SHARED} --context-parallel-size 2 --recompute-granularity full", id="cp"),
         pytest.param(
@@ -58,7 +59,7 @@ def test_replay_follows_transformers(tmp_path, family, flags):
 def pretend_little_shared_memory(args):
     from slimerl_megatron.layers import tree_attention
 
-    tree_attention.A100_SHARED_MEMORY, tree_attention.HOPPER = 2**20, None
+    tree_attention.A100_SHARED_MEMORY = 2**20
 
 
 def test_the_small_tiles_are_right_and_fit_99_kib(tmp_path, monkeypatch):

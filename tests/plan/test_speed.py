@@ -83,3 +83,18 @@ def test_a_draft_is_read_from_disk_as_it_is_stored():
     flags = engine_flags(plain)
     assert flags["speculative-draft-load-format"] == ("auto",) and "enable-draft-weights-cpu-backup" in flags
     assert flags["context-length"] == (str(512 + 8 + 20),)
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        ("fused", None),
+        ("flash", "not needed"),
+        ("fused --deterministic", "no fixed order"),
+        ("fused --context-parallel-size 2", "needs flex attention"),
+    ],
+)
+def test_cudnn_attends_where_it_is_asked_to_and_can(flags, note):
+    plan = plan_for(QWEN3_1_7B, f"--attention-backend {flags}", card(gpus=2))
+    assert plan.trainer.cudnn_attention == (not note)
+    assert [note in line for line in plan.notes if "--attention-backend" in line] == [True] * bool(note)

@@ -16,13 +16,10 @@ from torch import Tensor
 from slimerl.batching.tree import Tree, leaf_paths
 from slimerl_megatron.device import upload
 
-HOPPER, HEAD_DIMS = (9, 0), (64, 128)
+HOPPER = (9, 0)
 MOST_KEYS = 2  # for each node. With more sharing, flex attention is faster, since it copies no key
-FEWEST_RUNS, SHORTEST, FEWEST_TOKENS = (
-    32,
-    2048,
-    8192,
-)  # cuDNN plans anew for each size, so sizes are rounded up
+# cuDNN plans anew for each size, so sizes are rounded up.
+FEWEST_RUNS, SHORTEST, FEWEST_TOKENS = 32, 2048, 8192
 
 
 class Runs:

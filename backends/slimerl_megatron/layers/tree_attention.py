@@ -18,9 +18,8 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from slimerl.batching.tree import Tree, leaf_paths
-from slimerl.config.architecture import Architecture
 from slimerl_megatron.device import fused, upload
-from slimerl_megatron.layers.cudnn_attention import HEAD_DIMS, HOPPER, MOST_KEYS, Runs
+from slimerl_megatron.layers.cudnn_attention import HOPPER, MOST_KEYS, Runs
 
 FLEX_BLOCK = 128
 # Trees are padded to whole blocks, which the compiler cannot know. Saying so makes attention a third faster.
@@ -85,17 +84,12 @@ class TreeParams(PackedSeqParams):
 
 
 def attention_over(
-    tree: Tree, split: ContextSplit, window: int | None, model: Architecture, device: torch.device
+    tree: Tree, split: ContextSplit, window: int | None, cudnn: bool, device: torch.device
 ) -> Attend:
     if device.type != "cuda":
         return _sdpa(tree, split, window, device)
-    plain = not (window or model.sinks or model.latent or split.ranks > 1) and model.head_dim in HEAD_DIMS
-    # cuDNN adds up the queries' gradients in no fixed order.
-    suits = (
-        torch.cuda.get_device_capability(device) == HOPPER
-        and not torch.are_deterministic_algorithms_enabled()
-    )
-    if plain and suits and sum(map(len, leaf_paths(tree))) <= MOST_KEYS * len(tree.ends):
+    suits = cudnn and not window and torch.cuda.get_device_capability(device) == HOPPER
+    if suits and sum(map(len, leaf_paths(tree))) <= MOST_KEYS * len(tree.ends):
         return Runs(tree, device)
     return _flex(tree, split, window, device)
 
