@@ -34,6 +34,8 @@ JOBS = [
     Job("qwen3-30B-A3B", 2, 2048, 16384),
     Job("qwen3.5-0.8B", None, 2048, 8192),
     Job("moonlight", 2, 4096, 16384),
+    Job("qwen3-30B-A3B", 2, 8192, 32768, LORA),
+    Job("qwen3.5-0.8B", None, 4096, 16384, f"{LORA} {RECOMPUTE}"),
 ]
 
 

@@ -25,7 +25,7 @@ PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "bare": step.bare_generation,
     "steps": step.whole_steps,
     "partial": step.partial_rollouts,
-    "deterministic": step.deterministic_step,
+    "deterministic": step.cost_of_determinism,
     "lora": step.lora_steps,
 }
 
@@ -65,8 +65,9 @@ def gain(part: str, before: str, after: str) -> float:
     return kept(part)[before]["seconds"] / kept(part)[after]["seconds"]
 
 
-def determinism() -> float:
-    return kept("deterministic")["step"] / kept("steps")["math"]["step"]
+def determinism(workload: str) -> float:
+    steps = kept("deterministic")
+    return steps["deterministic"][workload]["step"] / steps["plain"][workload]["step"]
 
 
 def lora_sync() -> float:
@@ -95,7 +96,8 @@ ROWS: list[tuple[str, str, Callable[[], float]]] = [
         "3 times",
         lambda: gain("delta-net", "unshared", "shared"),
     ),
-    ("time of a `math` step with --deterministic, against without", "", determinism),
+    ("time of a `math` step with --deterministic, against without", "", lambda: determinism("math")),
+    ("the same for `agent`", "", lambda: determinism("agent")),
     ("weight sync", "under 0.1 s", lambda: kept("steps")["math"]["update_weights"]),
     ("weight sync of Qwen3-8B's adapter", "under 0.1 s", lora_sync),
     ("command to first generated token", "under 75 s", lambda: kept("partial")["start"]),

@@ -24,6 +24,7 @@ ENGINE = (  # of both sides
     "--sglang-disable-prefill-cuda-graph "
     "--sglang-cuda-graph-bs-decode 1 4 8 16 32 48 64 96 128 160 192 224 256"
 )
+DETERMINISTIC = "--deterministic --sglang-attention-backend triton"
 JOB = (
     f"--colocate --actor-num-gpus-per-node 1 --n-samples-per-prompt {GROUP_SIZE} --metadata-key lengths "
     f"--rollout-max-response-len {LONG_CAP} --custom-generate-function-path benchmarks.step.generate {ENGINE}"
@@ -73,10 +74,20 @@ def partial_rollouts() -> Results:
     return {"tokens": tokens, "steps": list(map(_seconds, steps)), "start": start}
 
 
-def deterministic_step() -> Results:
-    flags = f"--rollout-batch-size {GROUPS} --num-rollout 2 --deterministic --sglang-attention-backend triton"
-    (_, step), _ = run(workloads.model(), [(256, [16] * GROUP_SIZE)] * GROUPS + lengths("math"), flags)
-    return _seconds(step)
+def cost_of_determinism() -> Results:
+    return {"plain": small_steps(""), "deterministic": small_steps(DETERMINISTIC)}
+
+
+def small_steps(flags: str) -> Results:
+    """Half a batch of `math` and of `agent` on a smaller model, after two short steps that compile."""
+    half, names = GROUPS // 2, ("math", "agent")
+    groups = [(prompt, [16] * GROUP_SIZE) for name in names for prompt, _ in lengths(name, half, seed=1)]
+    groups += [group for name in names for group in lengths(name, half)]
+    flags += f" --rollout-batch-size {half} --num-rollout 4 --max-tokens-per-gpu 8192"
+    steps, _ = run(
+        workloads.model("qwen3-0.6B"), groups, f"{flags} --sglang-max-total-tokens 110000 --offload"
+    )
+    return {name: _seconds(step) for name, step in zip(names, steps[2:], strict=True)}
 
 
 def lora_steps() -> Results:

@@ -30,7 +30,7 @@ class MegatronTrainer:
     def __init__(self, setup: TrainerSetup) -> None:
         assert setup.plan.trainer
         self.setup, self.config, self.plan = setup, setup.config, setup.plan.trainer
-        self.device = device.select(setup.plan.device, self.config.model.deterministic)
+        self.device = device.select(setup.plan.device, setup.plan.deterministic)
         minutes, seconds = self.config.faults.distributed_timeout_minutes, self.config.faults.trainer_timeout
         self.timeout = timedelta(minutes=minutes)
         sizes = {name: size for name, size in self.plan.parallel if name.endswith("_parallel_size")}

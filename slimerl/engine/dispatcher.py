@@ -56,7 +56,7 @@ class Dispatcher:
         self._door, self._place_freed = asyncio.Lock(), asyncio.Event()
         self._booked = dict.fromkeys(pool.engines, 0)
         self._in_flight: dict[str, Flight] = {}
-        self.balances = len(of_policy) > 1 and not config.model.deterministic  # a move changes the last bits
+        self.balances = len(of_policy) > 1 and not pool.plan.deterministic  # a move changes the last bits
         self._aborts: set[asyncio.Task[None]] = set()
         self._open = asyncio.Event()
         self._open.set()

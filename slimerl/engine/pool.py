@@ -160,7 +160,7 @@ class EnginePool:
                 engine.ranks = info["tp_size"] * info.get("pp_size", 1)
                 engine.max_input = info.get("max_req_input_len") or self.plan.max_context
                 engine.seeded = bool(info.get("enable_deterministic_inference"))
-                if self.config.model.deterministic and not engine.seeded:
+                if self.plan.deterministic and not engine.seeded:
                     return "runs without --enable-deterministic-inference, which --deterministic needs"
                 check_settings(engine.client.url, info, self.plan, engine.plan, self._requests)
                 if engine.process:

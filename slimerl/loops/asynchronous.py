@@ -17,7 +17,7 @@ from slimerl.types.batch import RolloutBatch
 async def train(run: Run) -> None:
     ahead: dict[int, asyncio.Task[RolloutBatch]] = {}
     staleness = generation.staleness if (generation := run.rollouts.plan.generation) else 0
-    in_turn = asyncio.Lock() if run.rollouts.config.model.deterministic else None
+    in_turn = asyncio.Lock() if run.rollouts.plan.deterministic else None
 
     async def generate(rollout_id: int) -> RolloutBatch:
         async with in_turn or contextlib.nullcontext():

@@ -24,6 +24,11 @@ class Node:
         """False for the Ampere cards, by their names."""
         return not re.search(r"\b(A\d+G?|RTX 30\d\d)\b", self.gpu_name)
 
+    @property
+    def may_be_hopper(self) -> bool:
+        """By the card's name, if that is known."""
+        return not self.gpu_name or bool(re.search(r"\bG?H\d+\b", self.gpu_name))
+
 
 @dataclass(frozen=True)
 class Hardware:

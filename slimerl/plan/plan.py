@@ -151,6 +151,7 @@ class Plan:
     model: Architecture
     max_context: int
     replays_sampling: bool  # a log-prob is over the tokens that top-p and top-k left, where those are known
+    deterministic: bool  # a run repeats to the bit, whatever its timing
     source: Source
     reservation: Reservation
     trainer: TrainerPlan | None

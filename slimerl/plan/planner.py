@@ -41,6 +41,7 @@ def make_plan(config: Config, model: Architecture, hardware: Hardware, asynchron
         model=model,
         max_context=context,
         replays_sampling=not mode.unreplayed_because,
+        deterministic=config.model.deterministic,
         source=mode.source,
         reservation=Reservation(mode.device, layout.bundles, spread, mode.single_gpu),
         trainer=trainer,

@@ -102,7 +102,7 @@ class Collector:
         config, generation = context.config, context.plan.generation
         assert generation
         readers = config.reward.custom_rm_path or context.hooks.filter_group or context.teacher
-        self._in_order = config.model.deterministic
+        self._in_order = context.plan.deterministic
         self._checkpointed = self._in_order and generation.staleness > 0  # a resume would lack their weights
         stored = config.sampling.partial_rollout or config.debug.save_debug_rollout_data or self._checkpointed
         context = replace(context, arrays=bool(sink and not readers and not stored))

@@ -113,7 +113,7 @@ async def generate_trajectory(sample: Sample, context: Context, slot: int | None
     assert dispatcher
     if context.run_agent and not (sample.generate_function_path or context.generate_path):
         return await context.run_agent(sample, context)
-    if context.config.model.deterministic and sample.index is not None:
+    if context.plan.deterministic and sample.index is not None:
         sampling = {
             "sampling_seed": seed_of(context.config.model.seed, context.evaluation, sample.index)
         } | sampling

@@ -1,13 +1,16 @@
 """The first start of an engine of our own."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
+from slimerl.config.hub import read_architecture
 from slimerl.engine.pool import EnginePool
 from slimerl.engine.router import answer
-from slimerl.engine.warmup import LONG_PROMPT
+from slimerl.engine.warmup import LONG_PROMPT, check_model
 from slimerl.types.errors import SlimerlError, UsageError
+from tests import tiny
 from tests.e2e.harness import free_port
 from tests.stack import PLUGIN, in_a_loop, running, until, write_inputs
 
@@ -125,6 +128,23 @@ async def test_an_external_engine_that_cannot_serve_the_run_is_refused(stack, in
     with pytest.raises(UsageError, match=message):
         async with stack(info=info):
             pass
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, "quantised"),
+        ({"num_hidden_layers": 5}, "with layers 5"),
+    ],
+)
+@in_a_loop
+async def test_an_external_engine_that_our_weights_would_not_fit_is_refused(tmp_path, fields, message):
+    async def model_info():
+        return {"model_path": str(tiny.config_only(tmp_path / "served", **fields))}
+
+    ours = read_architecture(tiny.config_only(tmp_path / "ours"))
+    with pytest.raises(UsageError, match=message):
+        await check_model(SimpleNamespace(url="engine", model_info=model_info), ours, updated=True)
 
 
 @in_a_loop

@@ -86,15 +86,18 @@ def test_a_draft_is_read_from_disk_as_it_is_stored():
 
 
 @pytest.mark.parametrize(
-    ("flags", "note"),
+    ("flags", "name", "fields", "note"),
     [
-        ("fused", None),
-        ("flash", "not needed"),
-        ("fused --deterministic", "no fixed order"),
-        ("fused --context-parallel-size 2", "needs flex attention"),
+        ("fused", "NVIDIA H100 80GB HBM3", {}, None),
+        ("fused", "NVIDIA GH200 480GB", {}, None),
+        ("flash", "", {}, "not needed"),
+        ("fused", "NVIDIA A100-SXM4-80GB", {}, "needs a Hopper GPU"),
+        ("fused", "", {"model_type": "mistral", "sliding_window": 200}, "this model's attention"),
+        ("fused --deterministic", "", {}, "no fixed order"),
+        ("fused --context-parallel-size 2", "", {}, "needs flex attention"),
     ],
 )
-def test_cudnn_attends_where_it_is_asked_to_and_can(flags, note):
-    plan = plan_for(QWEN3_1_7B, f"--attention-backend {flags}", card(gpus=2))
+def test_cudnn_attends_where_it_is_asked_to_and_can(flags, name, fields, note):
+    plan = plan_for(QWEN3_1_7B | fields, f"--attention-backend {flags}", card(name=name, gpus=2))
     assert plan.trainer.cudnn_attention == (not note)
     assert [note in line for line in plan.notes if "--attention-backend" in line] == [True] * bool(note)
