@@ -26,15 +26,14 @@ class Job(NamedTuple):
 JOBS = [
     Job("qwen3-0.6B", None, 1024, 8192),
     Job("qwen3-0.6B", None, 16384, 16384),
-    Job("qwen3-0.6B", None, 2048, 16384, FP8),
-    Job("qwen3-1.7B", None, 32768, 32768, RECOMPUTE),
-    Job("qwen3-1.7B", None, 4096, 16384, LORA),
+    Job("qwen3-0.6B", None, 2048, 8192, FP8),
+    Job("qwen3-0.6B", None, 32768, 32768, RECOMPUTE),
+    Job("qwen3-1.7B", None, 4096, 8192, LORA),
     Job("qwen3-8B", 8, 8192, 32768, f"{LORA} {RECOMPUTE}"),
     Job("qwen3-8B", 8, 2048, 16384, f"{LORA} {FP8}"),
-    Job("qwen3-30B-A3B", 2, 2048, 16384),
-    Job("qwen3.5-0.8B", None, 2048, 8192),
-    Job("moonlight", 2, 4096, 16384),
     Job("qwen3-30B-A3B", 2, 8192, 32768, LORA),
+    Job("moonlight", 2, 4096, 16384),
+    Job("qwen3.5-0.8B", None, 2048, 8192),
     Job("qwen3.5-0.8B", None, 4096, 16384, f"{LORA} {RECOMPUTE}"),
 ]
 
