@@ -1,6 +1,9 @@
 """Estimates what each role needs in memory, and says when the machines are too small."""
 
-from slimerl.config.architecture import Architecture, LayerSpec
+from collections import Counter
+
+from slimerl.config.architecture import Architecture
+from slimerl.plan.activations import layer_activations, residual
 from slimerl.plan.hardware import GIB, Hardware
 from slimerl.plan.layout import stage_layers
 from slimerl.plan.plan import Device, GenerationPlan, Memory, TrainerPlan
@@ -9,7 +12,6 @@ PROCESS = {"cpu": GIB, "cuda": 3 * GIB}  # host memory of Python, torch and the 
 CUDA_CONTEXTS = 2 * GIB
 CUDA_GRAPHS = 3 * GIB // 2  # SGLang sets this aside for its default graphs, and a release keeps them
 CPU_CACHE_TOKENS = 32768
-DELTA_RULE_TENSORS = 32  # of the values' size and in fp32, during one delta net's backward pass
 
 
 def trainer_memory(
@@ -34,31 +36,18 @@ def trainer_memory(
         host += weights + master + moments
 
     tokens = max(trainer.packing.max_tokens, longest) // parallel.context_parallel_size
-    stream = model.hidden // (tensor if parallel.sequence_parallel else 1)
-    activations = [_activations(model, spec, parallel.context_parallel_size) for spec in model.layer_specs]
-    layer = (2 + 2 * model.post_norms) * stream + sum(activations) // model.layers // tensor
+    each = [(layer_activations(model, x, trainer, width), n) for x, n in Counter(model.layer_specs).items()]
+    stream, layer = residual(model, trainer), sum(x.kept * n for x, n in each) // model.layers
     layers, count = max(stage_layers(parallel, model.layers)), parallel.recompute_num_layers
     stored = layers * stages * layer  # the first stage holds one micro-batch for each stage
     if parallel.recompute_granularity == "full" and parallel.recompute_method == "uniform":
-        stored = -(-layers // count) * stages * stream + count * layer
+        stored = -(-layers // count) * stages * stream + count * max(x.kept for x, _ in each)
     elif parallel.recompute_granularity == "full":
         stored -= min(count, layers) * stages * (layer - stream)
-    recomputed = (
-        DELTA_RULE_TENSORS * 4 // width * model.delta_net.sizes[2] // tensor if model.delta_net else 0
-    )
-    passing = max(2 * min(chunk, tokens) * model.vocab // tensor, tokens * (layer + recomputed))
+        stored += layer * (count >= layers)  # the one that is computed again
+    logits = 2 * min(chunk, tokens) * model.vocab // tensor
+    passing = max(logits, tokens * max(x.passing for x, _ in each))
     return Memory(weights + gradients + master + moments, width * (tokens * stored + passing), host)
-
-
-def _activations(model: Architecture, spec: LayerSpec, context_ranks: int) -> int:
-    """How many values a layer keeps of a token for its backward pass, over all TP ranks."""
-    queries, output = model.heads * model.head_dim, model.heads * model.value_dim
-    keys = model.kv_heads * (model.head_dim + model.value_dim)
-    mixer = (2 + 2 * model.output_gate) * queries + output + keys * (1 + context_ranks)
-    if spec.mixer == "delta_net" and model.delta_net:
-        mixer = 2 * sum(model.delta_net.sizes) + model.delta_net.sizes[2]
-    routed = 3 * model.active_ffn + 2 * model.experts_per_token * model.hidden + 2 * model.shared_ffn
-    return mixer + (routed if spec.mlp == "experts" else 2 * model.ffn)
 
 
 def engine_memory(

@@ -44,12 +44,11 @@ class ClampedExperts(GroupedExperts):
             counts.to(tokens.device, non_blocking=True), output_size=len(tokens)
         )
         # In fp32, since the backward pass adds up a row for each token.
-        first, second = (x.bias.float().index_select(0, experts) for x in (self.linear_fc1, self.linear_fc2))
+        first, second = self.linear_fc1.bias.float(), self.linear_fc2.bias.float()
         mixed = grouped_product(tokens, self.linear_fc1.weight, counts)
-        output = grouped_product(
-            _clamped_swiglu(mixed, first, probs, limit=self.limit), self.linear_fc2.weight, counts
-        )
-        return (output + second * probs[:, None]).to(tokens.dtype), None
+        active = _clamped_swiglu(mixed, experts, probs, biases=first, limit=self.limit)
+        output = grouped_product(active, self.linear_fc2.weight, counts)
+        return _add_bias(output, experts, probs, biases=second), None
 
 
 @fused
@@ -59,9 +58,16 @@ def _weighted_swiglu(x: Tensor, probs: Tensor) -> Tensor:
 
 
 @fused
-def _clamped_swiglu(x: Tensor, bias: Tensor, probs: Tensor, *, limit: float) -> Tensor:
-    gate, up = (x + bias)[:, ::2].clamp(max=limit), (x + bias)[:, 1::2].clamp(-limit, limit)
+def _clamped_swiglu(x: Tensor, experts: Tensor, probs: Tensor, *, biases: Tensor, limit: float) -> Tensor:
+    gate, up = (x[:, i::2] + biases[:, i::2].index_select(0, experts) for i in (0, 1))
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return ((up + 1) * gate * (1.702 * gate).sigmoid() * probs[:, None]).to(x.dtype)
+
+
+@fused
+def _add_bias(x: Tensor, experts: Tensor, probs: Tensor, *, biases: Tensor) -> Tensor:
+    """Each row finds its expert's in the kernel, so that no copy for each token is stored."""
+    return (x + biases.index_select(0, experts) * probs[:, None]).to(x.dtype)
 
 
 def _stacked(shape: tuple[int, int, int], split_axis: int, config: TransformerConfig) -> Any:

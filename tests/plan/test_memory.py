@@ -1,0 +1,49 @@
+"""The estimate of a trainer's memory, against what its layers were seen to allocate."""
+
+import json
+
+import pytest
+
+from slimerl.plan.memory import trainer_memory
+from tests import released
+from tests.plan.test_engines_and_ranks import plan_for
+
+LORA, RECOMPUTE = "--lora-rank 32", "--recompute-granularity full"
+
+
+def estimate(folder, name, flags, chunk, **sizes):
+    config = json.loads((released.config_only(folder, name, **sizes) / "config.json").read_text())
+    plan = plan_for(config, flags)
+    return trainer_memory(plan.model, plan.trainer, "cuda", chunk, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "flags", "values"),
+    [
+        ("qwen2.5-7B", 2, "", 186_120),
+        ("qwen3-0.6B", 2, "", 50_536),
+        ("qwen3-0.6B", 2, RECOMPUTE, 34_110),
+        ("glm4-9B", 2, "", 163_982),
+        ("qwen3-30B-A3B", 2, "", 160_448),
+        ("qwen3-30B-A3B", 2, LORA, 131_776),
+        ("qwen3-30B-A3B", 2, RECOMPUTE, 109_091),
+        ("moonlight", 3, "", 203_330),
+        ("gpt-oss-20B", 2, "", 163_013),
+        ("qwen3.5-0.8B", 4, f"{LORA} {RECOMPUTE}", 179_375),
+        ("qwen3.5-35B-A3B", 2, "", 420_163),
+    ],
+)
+def test_the_values_that_a_token_takes(tmp_path, name, layers, flags, values):
+    """Each is the peak in torch's profiler on a CPU in bf16, without what lives only inside one kernel."""
+    memory = estimate(
+        tmp_path, name, f"--max-tokens-per-gpu 1024 {flags}", 1, num_hidden_layers=layers, vocab_size=128
+    )
+    assert 0.97 < memory.working / (2 * 1024 * values) < 1.1
+
+
+def test_transformer_engine_also_keeps_what_our_layers_compute_again(tmp_path):
+    ours, its = (
+        estimate(tmp_path, "qwen3-1.7B", f"--max-tokens-per-gpu 1024 --transformer-impl {layers}", 1).working
+        for layers in ("local", "transformer_engine")
+    )
+    assert its - ours == 2 * 1024 * 28 * (2 * 2048 + 6144)
