@@ -45,5 +45,6 @@ def test_the_gap_is_no_larger_while_requests_join_leave_and_are_retracted(tmp_pa
         for server in (ours, stock):
             server.process.terminate()
             server.finish(143)
+    assert ["decode attention is in use" in each.output for each in (ours, stock)] == [True, False]
     print(f"gap with our kernels {gaps[0]:.5f}, and without {gaps[1]:.5f}")
     assert gaps[0] <= gaps[1] * SAMPLING_NOISE

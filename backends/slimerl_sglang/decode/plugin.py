@@ -1,5 +1,7 @@
 """Puts our kernels into SGLang's registries. What they do not cover goes on to SGLang's own."""
 
+import functools
+import logging
 import math
 from typing import Any
 
@@ -22,13 +24,22 @@ def register() -> None:
         sampler.register_sampler_backend(name, OnePassSampler)
 
 
+@functools.cache
+def _announce(kernel: str) -> None:
+    """Once, in the engine's log, since they run under SGLang's names."""
+    logging.getLogger(__name__).info(f"slimerl's {kernel} is in use")
+
+
 class SharedPrefixAttention(TritonAttnBackend):
     decode_attention_fwd: Any  # the kernel that SGLang calls
+    sliding_window_size: int | None
 
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
         self.stock, self.shared = self.decode_attention_fwd, torch.compiler.disable(self._attend)
         self.last_layer, self.new_step = math.inf, True
+        if self.sliding_window_size:  # it counts earlier keys, but this back end puts a token's own in it too
+            self.sliding_window_size += 1
 
     def forward_decode(
         self, q: Tensor, k: Tensor, v: Tensor, layer: Any, *args: Any, **kwargs: Any
@@ -56,6 +67,7 @@ class SharedPrefixAttention(TritonAttnBackend):
     ) -> None:
         """The arguments are those of SGLang's kernel, whose own buffers and splits come before the scale."""
         if self.new_step:
+            _announce("decode attention")
             self.pieces = plan(query, values, indptr, slots)
         attend(query, keys, values, output, slots, self.pieces, others[4], sinks)
 
@@ -73,6 +85,7 @@ class OnePassSampler(sampler.Sampler):
         asks_more = any(info.return_sampling_masks or ()) or any(top_counts or ()) or any(token_ids or ())
         if narrowed or asks_more or self.enable_deterministic or sampler.SGLANG_RETURN_ORIGINAL_LOGPROB:
             return super().forward(output, info, return_logprob, top_counts, token_ids, positions)
+        _announce("sampler")
         tokens, log_probs = sample(self._preprocess_logits(output.next_token_logits, info), info.temperatures)
         if return_logprob:
             output.next_token_logprobs = log_probs
