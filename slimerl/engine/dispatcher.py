@@ -180,6 +180,9 @@ class Dispatcher:
             if group.size > 1 and group.prefilled != cache and len(first["input_ids"]) >= WORTH_PREFILLING:
                 group.prefilled = cache
                 prompt = {name: first[name] for name in ("input_ids", "images") if name in first}
+                # A request runs its last token itself, and so cannot use a delta net's state from after it.
+                if self.pool.plan.model.delta_net and not _ends_in_an_image(prompt):
+                    prompt["input_ids"] = prompt["input_ids"][:-1]
                 await self._ask(engine, prompt | {"sampling_params": {"max_new_tokens": 0}}, group.aborted)
 
     async def _engine_for(self, group: RequestGroup) -> Engine | None:
@@ -294,3 +297,8 @@ async def _unless_aborted(aborted: asyncio.Event, waiting: Any) -> None:
 async def _abort(client: EngineClient, rid: str | None) -> None:
     with contextlib.suppress(EngineUnavailable, EngineRefused):
         await client.abort(rid)
+
+
+def _ends_in_an_image(request: Json) -> bool:
+    """Or in the mark that closes one, without which an engine would not find it."""
+    return any(span(image).stop + 1 >= len(request["input_ids"]) for image in request.get("images") or ())

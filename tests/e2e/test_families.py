@@ -26,7 +26,8 @@ LORA = "--lora-rank 4 --lora-alpha 16"
 )
 def test_an_engine_that_starts_from_dummy_weights(tiny_model, tmp_path, family, flags):
     job = f"{grpo(tiny_model(family), tmp_path, 2)} {ONE_UNIT_A_BUCKET} {flags}"
-    assert_in_step(trained(tmp_path, job), 2)
+    assert_in_step(run := trained(tmp_path, job), 2)
+    assert min(run.series("rollout/prefix_cache_hit_rate")) > 0.9  # each prompt is prefilled once
 
 
 @pytest.mark.parametrize(("name", "query_rank"), [("deepseek_v3", None), ("kimi_k2", 24)])

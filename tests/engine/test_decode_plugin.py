@@ -46,13 +46,13 @@ def test_log_probs_equal_transformers_while_requests_join_leave_and_are_retracte
 
     with interpreted_engine(checkpoint, port, tmp_path / "engine") as engine:
         engine.wait_until(lambda: request(f"127.0.0.1:{port}", "/server_info")[0] == 200)
-        generate(prompts, {"max_new_tokens": 0})
+        for prefixes in ([system], [prompt[:-1] for prompt in prompts]):  # a delta net shares only at these
+            generate(prefixes, {"max_new_tokens": 0})
         prompts *= 3
         sampling = {"temperature": 0.7, "ignore_eos": True}
         replies = generate(prompts, [sampling | {"max_new_tokens": n} for n in (3, 20, 18, 7, 20, 16)])
     assert "decode attention is in use" in engine.output and "sampler is in use" in engine.output
-    retracted = any(reply["meta_info"]["num_retractions"] for reply in replies)
-    assert retracted or family == "qwen3_5"  # it finds too little cached, and so admits fewer at once
+    assert any(reply["meta_info"]["num_retractions"] for reply in replies)
     network = oracle.load(checkpoint)
     for prompt, reply in zip(prompts, replies, strict=True):
         tokens = torch.tensor(prompt + reply["output_ids"])
