@@ -41,12 +41,13 @@ def serve(argv: list[str]) -> None:
 
     load_plugins()
     family = json.loads(Path(argv[argv.index("--model-path") + 1], "config.json").read_bytes())["model_type"]
+    model_file = FILES.get(family, family)
     if "--speculative-algorithm" not in argv:  # a draft model has a file of its own
-        _skip_other_models(FILES.get(family, family))
+        _skip_other_models(model_file)
     if activate():
         from slimerl_sglang.cpu_adapter import adapt
 
-        adapt(FILES.get(family, family))
+        adapt(model_file)
     from sglang.srt.entrypoints.http_server import app, launch_server
     from sglang.srt.server_args import prepare_server_args
 
@@ -55,7 +56,7 @@ def serve(argv: list[str]) -> None:
     if key:
         _require(key, app)
     its_own = [word for word in argv if word != f"--{DECODE_KERNELS}"]
-    scheduler = functools.partial(_run_scheduler, its_own != argv and PINNED)
+    scheduler = functools.partial(_run_scheduler, model_file, its_own != argv)
     launch_server(prepare_server_args(its_own), run_scheduler_process_func=scheduler)
 
 
@@ -79,10 +80,14 @@ def _require(key: str, app: Any) -> None:
     return add_api_key_middleware(app, get_keys=lambda: (key, key))
 
 
-def _run_scheduler(decode_kernels: bool, *args: Any, **kwargs: Any) -> None:
+def _run_scheduler(model_file: str, decode_kernels: bool, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.managers.scheduler import run_scheduler_process
 
-    if decode_kernels:
+    if PINNED:
+        from slimerl_sglang.routers import follow_updates
+
+        follow_updates(model_file)
+    if PINNED and decode_kernels:
         from slimerl_sglang.decode.plugin import register
 
         register()

@@ -181,7 +181,7 @@ class Dispatcher:
                 group.prefilled = cache
                 prompt = {name: first[name] for name in ("input_ids", "images") if name in first}
                 # A request runs its last token itself, and so cannot use a delta net's state from after it.
-                if self.pool.plan.model.delta_net and not _ends_in_an_image(prompt):
+                if self.pool.plan.model.delta_net and not _ends_in_an_image(first):
                     prompt["input_ids"] = prompt["input_ids"][:-1]
                 await self._ask(engine, prompt | {"sampling_params": {"max_new_tokens": 0}}, group.aborted)
 

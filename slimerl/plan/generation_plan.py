@@ -15,6 +15,7 @@ from slimerl.plan.plan import EnginePlan, GenerationPlan, Memory, TrainerPlan, T
 from slimerl.plan.server_flags import decode_flags, has_draft, server_flags, whole_number
 from slimerl.types.errors import UsageError
 
+STALE_ROUTERS = ("glm4_moe", "glm4_moe_lite")
 ENGINE_SHARE = 0.8  # of the memory that it finds free; the rest is for its activations and our buckets
 
 
@@ -26,6 +27,10 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
     if trainer and mode.model.quantised and not mode.external:
         done = "trained and exported" if fp8 else "trained, sampled and exported"
         mode.notes.add(f"the {mode.model.quantised} checkpoint is {done} unquantised")
+    if trainer and mode.external and mode.model.family in STALE_ROUTERS:
+        mode.notes.add(
+            "start engines of SGLang 0.5.17 by `slimerl serve`: its own launcher's routers ignore updates"
+        )
     engines = [
         EnginePlan(f"engine-{i}", (), x, _transport(mode, False), False) for i, x in enumerate(mode.external)
     ]

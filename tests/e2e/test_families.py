@@ -30,6 +30,13 @@ def test_an_engine_that_starts_from_dummy_weights(tiny_model, tmp_path, family, 
     assert min(run.series("rollout/prefix_cache_hit_rate")) > 0.9  # each prompt is prefilled once
 
 
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite"])
+def test_the_routers_of_an_engine_in_bf16_follow_the_updates(tiny_model, tmp_path, family):
+    """With routers that keep their first weights, the gap is over 0.05."""
+    job = f"{grpo(tiny_model(family), tmp_path, 2)} --sglang-dtype bfloat16 --max-logprob-gap 1"
+    assert_in_step(trained(tmp_path, job), 2, 0.02)
+
+
 @pytest.mark.parametrize(("name", "query_rank"), [("deepseek_v3", None), ("kimi_k2", 24)])
 def test_deepseek_from_an_fp8_checkpoint(tiny_model, tmp_path, name, query_rank):
     tiny.quantise(
