@@ -68,7 +68,10 @@ def decode_flags(flags: Flags, device: Device, model: Architecture) -> Flags:
     cache = " ".join(flags.get("kv-cache-dtype", ["auto"]))
     shares = "disable-radix-cache" not in flags and cache in ("auto", "bf16", "bfloat16")
     faster = shares and not model.latent and model.head_dim in (64, 128, 256)
-    return {DECODE_KERNELS: ()} | ({"decode-attention-backend": ("triton",)} if faster else {})
+    backends: Flags = {"decode-attention-backend": ("triton",)}
+    if model.sinks:  # once one is named, SGLang no longer picks a back end for prefill that knows sinks
+        backends["attention-backend"] = ("triton",)
+    return {DECODE_KERNELS: ()} | (backends if faster else {})
 
 
 def has_draft(flags: Flags) -> bool:

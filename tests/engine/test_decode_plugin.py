@@ -25,8 +25,6 @@ def interpreted_engine(checkpoint, port, folder):
     model, environment = read_architecture(checkpoint), server_environment("cpu", 1)
     ours = {"model-path": (str(checkpoint),), "port": (str(port),), "max-total-tokens": ("305",)}
     ours |= {"schedule-conservativeness": ("0.01",)} | decode_flags({}, "cuda", model)
-    if model.sinks:  # as on a card without FlashAttention 3
-        ours["attention-backend"] = ("triton",)
     argv = as_argv(server_flags({}, "cpu", model.longest_context, model, ours))
     variables = environment.defaults | environment.variables | interface_variables(LOOPBACK)
     variables["TRITON_INTERPRET"] = "1"

@@ -5,6 +5,7 @@ import yaml
 
 from slimerl.types.errors import UsageError
 from tests import tiny
+from tests.plan.test_engines_and_ranks import plan_for
 from tests.plan.test_plan import EXTERNAL, machines, plan_of
 
 LORA, KL = "--lora-rank 4", "--use-kl-loss --kl-loss-coef 0.1"
@@ -108,3 +109,9 @@ def test_groups_have_their_own_sizes_options_and_models(grouped):
 def test_a_bad_group_is_refused_by_name(grouped, model, message):
     with pytest.raises(UsageError, match=message):
         grouped({"name": "actor"} | model)
+
+
+@pytest.mark.parametrize(("family", "noted"), [("glm4_moe", True), ("qwen3_moe", False)])
+def test_external_engines_whose_routers_could_go_stale_are_noted(family, noted):
+    plan = plan_for({"model_type": family} | tiny.settings(family), EXTERNAL)
+    assert any("routers ignore updates" in line for line in plan.notes) == noted
