@@ -180,8 +180,9 @@ class Dispatcher:
             if group.size > 1 and group.prefilled != cache and len(first["input_ids"]) >= WORTH_PREFILLING:
                 group.prefilled = cache
                 prompt = {name: first[name] for name in ("input_ids", "images") if name in first}
+                model = engine.plan.frozen.architecture if engine.plan.frozen else self.pool.plan.model
                 # A request runs its last token itself, and so cannot use a delta net's state from after it.
-                if self.pool.plan.model.delta_net and not _ends_in_an_image(first):
+                if model.delta_net and not _ends_in_an_image(first):
                     prompt["input_ids"] = prompt["input_ids"][:-1]
                 await self._ask(engine, prompt | {"sampling_params": {"max_new_tokens": 0}}, group.aborted)
 

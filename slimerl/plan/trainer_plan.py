@@ -118,7 +118,7 @@ def _uses_cudnn(mode: Mode) -> bool:
     windowed = all(spec.window for spec in model.layer_specs)
     if model.sinks or model.latent or windowed or model.head_dim not in CUDNN_HEAD_DIMS:
         mode.notes.unused("cuDNN is not given this model's attention", "attention_backend")
-    elif mode.device == "cpu" or not mode.hardware.largest.may_be_hopper:
+    elif not mode.hardware.largest.may_be_hopper:
         mode.notes.unused("cuDNN's attention needs a Hopper GPU", "attention_backend")
     elif config.parallel.context_parallel_size > 1:
         mode.notes.unused("context parallelism needs flex attention", "attention_backend")
