@@ -84,7 +84,7 @@ def _run_scheduler(model_file: str, decode_kernels: bool, *args: Any, **kwargs: 
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     if PINNED:
-        from slimerl_sglang.routers import follow_updates
+        from slimerl_sglang.weight_hooks import follow_updates
 
         follow_updates(model_file)
     if PINNED and decode_kernels:

@@ -20,7 +20,8 @@ EAGLE = (
 )
 EXPERTS = {"moe_intermediate_size": 128, "n_routed_experts": 16, "n_shared_experts": 1, "n_group": 1}
 EXPERTS |= {"topk_group": 1, "num_experts_per_tok": 4}
-LATENT = {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+LATENT = {"hidden_size": 512}  # the least that SGLang takes for such a draft
+LATENT |= {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 LATENT |= {"v_head_dim": 128, "head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 16}
 
 
@@ -36,7 +37,8 @@ def test_an_fp8_engine(tmp_path, family, layout):
 
 def add_prediction_layer(folder):
     """As releases store their multi-token prediction: one more layer, here a copy of the last."""
-    tensors, hidden = oracle.tensors(folder), SHAPE["hidden_size"]
+    tensors = oracle.tensors(folder)
+    hidden = len(tensors["model.norm.weight"])
     layer = {re.sub(r"^model.layers.1.", "", k): x.clone() for k, x in tensors.items() if "layers.1." in k}
     layer |= {f"{name}.weight": torch.ones(hidden) for name in ("enorm", "hnorm", "shared_head.norm")}
     layer["eh_proj.weight"] = 0.04 * torch.randn(hidden, 2 * hidden)
