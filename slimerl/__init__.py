@@ -8,4 +8,5 @@ from slimerl.rollout.episode import Episode
 from slimerl.types.errors import SlimerlError, UsageError
 from slimerl.types.sample import Sample
 
+__version__ = "0.1.0"
 __all__ = ["Episode", "Sample", "SlimerlError", "UsageError", "train"]

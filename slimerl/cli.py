@@ -6,11 +6,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from slimerl import api
+from slimerl import __version__, api
 from slimerl.tracking.console import printable
 from slimerl.types.credentials import masked
 from slimerl.types.errors import SlimerlError, Terminated, UsageError, log
@@ -117,7 +116,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("slimerl", description="Reinforcement learning for language models.")
-    parser.add_argument("--version", action="version", version=f"slimerl {version('slimerl')}")
+    parser.add_argument("--version", action="version", version=f"slimerl {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         commands.add_parser(name, help=command.__doc__)

@@ -1,13 +1,15 @@
 """What a dry run finds, as a run would before it starts anything."""
 
+import importlib.metadata
 import json
 import logging
+import re
 import shutil
 
 import pytest
 
 import slimerl
-from slimerl import UsageError
+from slimerl import UsageError, cli
 from slimerl.compat.flags import parse
 from slimerl.data.dumps import save_dump
 from slimerl.launch.inputs import read_inputs
@@ -158,3 +160,10 @@ def test_a_replays_decay_spans_the_steps_that_its_dumps_fill(tmp_path):
         "--num-rollout 2 --global-batch-size 4 --lr-decay-style linear".split()
     )
     assert read_inputs(config, Preview(config, False).plan).total_steps == 8
+
+
+def test_the_command_runs_from_a_checkout_that_is_not_installed(monkeypatch, capsys):
+    monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **unused: iter(()))
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    assert re.fullmatch(r"slimerl \d+\.\d+\.\d+\n", capsys.readouterr().out)
