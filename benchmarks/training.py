@@ -81,7 +81,7 @@ def in_fp8(model: Path) -> Results:
 def with_sharing(model: Path) -> Results:
     update, results = Slimerl(model), {}
     for kind, share in (("shared", True), ("unshared", False)):
-        update(samples("agent", 1, seed=1), share=share)
+        update(samples("agent", 2, seed=1), share=share)
         results[kind] = timed(update, samples("agent", FEW_GROUPS), share=share)
     return results
 

@@ -1,4 +1,6 @@
 import functools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -43,3 +45,13 @@ def stack(folder):
     from tests.stack import running
 
     return functools.partial(running, folder)
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    """Calls a function in Triton's interpreter. In a process of its own, since an import reads the switch."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            pool.submit(int).result()
+        yield lambda function, *args, **kwargs: pool.submit(function, *args, device="cpu", **kwargs).result()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor
 
 from slimerl_megatron.cpu_adapter import redirect_to_cpu
 
@@ -17,6 +18,7 @@ def select(kind: str, deterministic: bool = False) -> torch.device:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if kind == "cuda":
         torch._dynamo.config.recompile_limit = 64  # each model's shapes, with and without gradients
+        inductor.triton.mix_order_reduction = False  # it would compile again for each range of lengths
         return torch.device("cuda", torch.cuda.current_device())
     redirect_to_cpu()
     return torch.device("cpu")
@@ -45,7 +47,7 @@ def seed(value: int, device: torch.device, sequence_rank: int) -> None:
     """TP ranks draw the same numbers, unless each has its own part of the sequence."""
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-    torch.manual_seed(value + sequence_rank)
+    torch.default_generator.manual_seed(value + sequence_rank)
     if device.type == "cuda":
         model_parallel_cuda_manual_seed(value)
 

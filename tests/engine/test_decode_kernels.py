@@ -1,24 +1,12 @@
 """The decode kernels in Triton's interpreter."""
 
-import multiprocessing
 import random
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from tests.engine import forests
 
 SMALL = (2, 16, 16)
-
-
-@pytest.fixture(scope="module")
-def interpreted():
-    """In a process of its own, since Triton reads the switch as it is imported."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TRITON_INTERPRET", "1")
-            pool.submit(int).result()
-        yield lambda function, *args, **kwargs: pool.submit(function, *args, device="cpu", **kwargs).result()
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -9,14 +9,12 @@ import torch
 
 from slimerl.batching.tree import build_tree
 from tests.engine import forests
+from tests.trainer import backward
+from tests.trainer.backward import distance
 
 pytestmark = pytest.mark.gpu
 
 BF16_ERROR = 0.03  # of an output of up to 4
-
-
-def distance(ours, exact):
-    return float((ours.float() - exact).norm() / exact.norm())
 
 
 @pytest.mark.parametrize("shape", forests.head_shapes(), ids=str)
@@ -95,3 +93,13 @@ def test_products_in_fp8(kind, largest):
         products.input_gradient(grad)
         products.accumulate(total, x)
         assert distance(total - 1, grad.float().T @ x.float()) < largest
+
+
+@pytest.mark.parametrize(("rows", "width"), [(3, 896), (2100, 2880)])
+def test_the_backward_passes_of_a_norm_and_of_swiglu(rows, width):
+    assert backward.norm_and_swiglu(rows, width, "cuda") == pytest.approx([0] * 5, abs=0.003)
+
+
+@pytest.mark.parametrize(("groups", "per_kv", "dim"), [(8, 2, 128), (1, 16, 128), (2, 5, 64)])
+def test_the_backward_pass_of_normed_heads(groups, per_kv, dim):
+    assert backward.heads(1100, groups, per_kv, dim, "cuda") == pytest.approx([0] * 2, abs=0.003)

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
 from slimerl.config.architecture import Architecture, LayerSpec
 from slimerl_megatron.device import fused
+from slimerl_megatron.layers.backward_kernels import heads_backward
 from slimerl_megatron.layers.linear import norm_scale, post_norm, rms_norm, split_parameter
 from slimerl_megatron.layers.rope import rotate
 from slimerl_megatron.layers.tree_attention import TreeParams
@@ -28,15 +30,35 @@ class Attention(SelfAttention):
         layers = (self.q_layernorm, self.k_layernorm) if model.qk_norm else ()
         norms = tuple(norm_scale(each.weight, self.config) for each in layers)
         gated, interleaved = model.output_gate, model.rope_interleaved
-        query, key, value = _split_heads(
-            mixed, *tree.rope, norms=norms, eps=model.norm_eps, gated=gated, interleaved=interleaved
-        )
+        usual = not (gated or interleaved) and model.rotary_dim == model.head_dim in (64, 128, 256)
+        if mixed.is_cuda and norms and usual:
+            query, key, value = NormedHeads.apply(mixed, *tree.rope, model.norm_eps, *norms)
+        else:
+            query, key, value = _split_heads(
+                mixed, *tree.rope, norms=norms, eps=model.norm_eps, gated=gated, interleaved=interleaved
+            )
         attend = tree.attend[self.window]
         context = attend(query, tree.split.gather(key), tree.split.gather(value), sinks=self.sinks)
         if model.output_gate:
             context = _gate(context, mixed)
         output, bias = self.linear_proj(context.reshape(len(context), 1, -1))
         return self.post_norm(output), bias
+
+
+class NormedHeads(torch.autograd.Function):
+    """`_split_heads` as Qwen3 has it, with a faster backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, mixed: Tensor, cos: Tensor, sin: Tensor, eps: float, *norms: Tensor) -> Any:
+        ctx.save_for_backward(mixed, cos, sin, torch.stack(norms))
+        ctx.eps = eps
+        return _split_heads(mixed, cos, sin, norms=norms, eps=eps, gated=False, interleaved=False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        mixed, cos, sin, weights = ctx.saved_tensors
+        grad_mixed, grad_weights = heads_backward(grads, mixed, cos, sin, weights, ctx.eps)
+        return grad_mixed, None, None, None, *grad_weights.to(weights.dtype)
 
 
 @fused

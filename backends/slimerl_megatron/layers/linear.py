@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from slimerl_megatron.device import add_product, fused, parameter
+from slimerl_megatron.layers import backward_kernels
 from slimerl_megatron.layers.fp8 import MULTIPLE, Fp8Products
 
 
@@ -32,9 +33,10 @@ def _norm(x: Tensor, *, weight: Tensor, eps: float) -> Tensor:
     return rms_norm(x, weight, eps)
 
 
-@fused
 def _norm_backward(grad: Tensor, x: Tensor, *, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x and of the weight, and the output."""
+    if x.is_cuda:
+        return backward_kernels.norm_backward(grad, x, weight, eps)
     scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
     unit, weighted = x * scale, grad.float() * weight
     grad_x = scale * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
@@ -47,9 +49,10 @@ def _swiglu(x: Tensor) -> Tensor:
     return (silu(gate) * up).to(x.dtype)
 
 
-@fused
 def _swiglu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """The gradient of x, and the output."""
+    if x.is_cuda:
+        return backward_kernels.swiglu_backward(grad, x)
     gate, up = x.float().chunk(2, dim=-1)
     sigmoid = gate.sigmoid()
     active = gate * sigmoid

@@ -1,0 +1,45 @@
+"""How far the backward kernels are from autograd in fp32. On a GPU their inputs are in bf16."""
+
+import torch
+
+
+def distance(ours, exact):
+    return float((ours.float() - exact.detach()).norm() / exact.detach().norm())
+
+
+def norm_and_swiglu(rows, width, device):
+    from slimerl_megatron.layers import linear
+    from slimerl_megatron.layers.backward_kernels import norm_backward, swiglu_backward
+
+    grad, x, weight, wide = _randoms(device, (rows, width), (rows, width), (width,), (rows, 2 * width))
+    ours = *norm_backward(grad, x, weight, 0.1), *swiglu_backward(grad, wide)
+    exact = _gradients(lambda *inputs: linear.rms_norm(*inputs, 0.1), [x, weight], [grad])
+    exact += _gradients(linear._swiglu.__wrapped__, [wide], [grad])
+    return list(map(distance, ours, exact))
+
+
+def heads(rows, groups, per_kv, dim, device):
+    from slimerl_megatron.layers.attention import _split_heads
+    from slimerl_megatron.layers.backward_kernels import heads_backward
+
+    shapes = [(rows, groups, per_kv + 2, dim), (2, dim), (2, rows, dim // 2)]
+    shapes += [(rows, count, dim) for count in (groups * per_kv, groups, groups)]
+    x, weights, rope, *grads = _randoms(device, *shapes)
+
+    def split(x, norms):
+        return _split_heads.__wrapped__(x, *rope, norms=tuple(norms), eps=0.1, gated=False, interleaved=False)
+
+    ours = heads_backward(grads, x, *rope.float(), weights, 0.1)
+    return list(map(distance, ours, _gradients(split, [x, weights], grads)))
+
+
+def _randoms(device, *shapes):
+    seeded = torch.Generator().manual_seed(0)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    return [torch.randn(shape, generator=seeded).to(device, dtype) for shape in shapes]
+
+
+def _gradients(function, inputs, upstream):
+    """The outputs follow them."""
+    outputs = function(*(inputs := [x.float().detach().requires_grad_() for x in inputs]))
+    return [*torch.autograd.grad(outputs, inputs, [x.float() for x in upstream]), outputs]
