@@ -18,7 +18,6 @@ from slimerl.plan.hardware import this_node
 RESULTS = Path("runs/benchmarks")
 PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "update": lambda: in_own_process(training.ours, model()),
-    "cudnn": lambda: in_own_process(training.ours, model(), "--attention-backend fused"),
     "peer": lambda: in_own_process(training.peer, model()),
     "fp8": lambda: in_own_process(training.in_fp8, model("qwen3-8B", 8)),
     "delta-net": lambda: in_own_process(training.with_sharing, model("qwen3.5-0.8B")),
@@ -51,9 +50,9 @@ def update(workload: str) -> float:
     return kept("peer")[workload]["seconds"] / kept("update")[workload]["seconds"]
 
 
-def rate(workload: str, part: str = "update") -> float:
+def rate(workload: str) -> float:
     """Over the whole update, with its packing and its optimizer step."""
-    return kept(part)[workload]["tflop"] / kept(part)[workload]["seconds"]
+    return kept("update")[workload]["tflop"] / kept("update")[workload]["seconds"]
 
 
 def partial_rollouts() -> float:
@@ -88,8 +87,6 @@ ROWS: list[tuple[str, str, Callable[[], float]]] = [
     ("update on `long`", "1 times", lambda: update("long")),
     ("update on `long`, default flags", "480 TFLOP/s", lambda: rate("long")),
     ("update on `flat`", "535 TFLOP/s", lambda: rate("flat")),
-    ("update on `long` with cuDNN's attention", "", lambda: rate("long", "cudnn")),
-    ("update on `flat` with the same", "", lambda: rate("flat", "cudnn")),
     ("FP8 update against bf16, on eight layers of Qwen3-8B", "1.2 times", lambda: gain("fp8", "bf16", "fp8")),
     (
         "Qwen3.5's update on `agent`, shared or not",

@@ -26,7 +26,7 @@ TRAINING: dict[str, Rule] = {
     "deterministic-mode": Unneeded("it is --deterministic that makes a whole run repeat"),
     "attention-dropout": Unneeded("attention has no dropout", only=("0",)),
     "attention-backend": Ours(
-        dict.fromkeys(("auto", "flash", "unfused", "local"), BuiltIn("the default is flex attention"))
+        dict.fromkeys(("auto", "flash", "unfused", "local"), BuiltIn("the trainer chooses its own kernels"))
     ),
     "use-flash-attn": Unneeded("the trainer chooses its own kernels"),
     "attention-softmax-in-fp32": Unneeded("attention's softmax is always in fp32"),

@@ -115,6 +115,8 @@ def _sized_to_the_card(mode: Mode, trainer: TrainerPlan) -> TrainerPlan:
 
 def _uses_cudnn(mode: Mode) -> bool:
     config, model = mode.config, mode.model
+    if config.model.attention_backend == "flex":
+        return False
     windowed = all(spec.window for spec in model.layer_specs)
     if model.sinks or model.latent or windowed or model.head_dim not in CUDNN_HEAD_DIMS:
         mode.notes.unused("cuDNN is not given this model's attention", "attention_backend")
@@ -125,7 +127,7 @@ def _uses_cudnn(mode: Mode) -> bool:
     elif config.model.deterministic:
         mode.notes.unused("cuDNN sums gradients in no fixed order", "attention_backend")
     else:
-        return bool(config.model.attention_backend)
+        return True
     return False
 
 

@@ -40,7 +40,7 @@ def replay(folder, family, flags, rollouts=2):
     ("family", "flags"),
     [
         pytest.param("qwen3", "--profile", id="dense"),
-        pytest.param("qwen3", "--attention-backend fused --disable-prefix-sharing", id="cudnn"),
+        pytest.param("qwen3", "--disable-prefix-sharing", id="cudnn"),
         pytest.param("qwen3", f"{SHARED} --tensor-model-parallel-size 2 --sequence-parallel", id="tp"),
         pytest.param("mistral", f"{SHARED} --context-parallel-size 2 --recompute-granularity full", id="cp"),
         pytest.param(

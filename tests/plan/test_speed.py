@@ -91,13 +91,14 @@ def test_a_draft_is_read_from_disk_as_it_is_stored():
         ("fused", "NVIDIA H100 80GB HBM3", {}, None),
         ("fused", "NVIDIA GH200 480GB", {}, None),
         ("flash", "", {}, "not needed"),
+        ("flex", "", {}, None),
         ("fused", "NVIDIA A100-SXM4-80GB", {}, "needs a Hopper GPU"),
         ("fused", "", {"model_type": "mistral", "sliding_window": 200}, "this model's attention"),
         ("fused --deterministic", "", {}, "no fixed order"),
         ("fused --context-parallel-size 2", "", {}, "needs flex attention"),
     ],
 )
-def test_cudnn_attends_where_it_is_asked_to_and_can(flags, name, fields, note):
+def test_cudnn_attends_where_it_can(flags, name, fields, note):
     plan = plan_for(QWEN3_1_7B | fields, f"--attention-backend {flags}", card(name=name, gpus=2))
-    assert plan.trainer.cudnn_attention == (not note)
+    assert plan.trainer.cudnn_attention == (flags != "flex" and note in (None, "not needed"))
     assert [note in line for line in plan.notes if "--attention-backend" in line] == [True] * bool(note)
