@@ -37,6 +37,7 @@ class Colocation:
         self._offloads_trainer = bool(plan.trainer and plan.trainer.offload)
         self._offloads_engines = bool(plan.generation and plan.generation.offload)
         self._takes_probes = bool(plan.generation and plan.generation.probe_weights)
+        self._weights_tag: list[MemoryTag] = [] if plan.adapter and plan.adapter.base_stays else ["weights"]
         self._offloaded: list[Engine] = []
 
     @contextlib.asynccontextmanager
@@ -51,7 +52,8 @@ class Colocation:
             with self.watch("sleep"):
                 async with self.dispatcher.paused():
                     # The graphs go only under SGLANG_MEMORY_SAVER_CUDA_GRAPH; the Plan counts them.
-                    await self._release(self.dispatcher.pool, ["weights", "kv_cache", "cuda_graph"])
+                    tags: list[MemoryTag] = [*self._weights_tag, "kv_cache", "cuda_graph"]
+                    await self._release(self.dispatcher.pool, tags, until_updated=True)
         await self._onload_trainer("weights", "optimizer")
 
     @contextlib.asynccontextmanager
@@ -64,7 +66,7 @@ class Colocation:
         pool = self.dispatcher.pool
         await self.offload_trainer("optimizer")
         async with self.dispatcher.paused():
-            await self._resume(pool, ["weights"])
+            await self._resume(pool, self._weights_tag)
             engines = pool.alive()
             yield
             await self.offload_trainer("weights")
@@ -122,14 +124,14 @@ class Colocation:
             await self._resume(dispatcher.pool, ["kv_cache"])
             self._offloaded = []
 
-    async def _release(self, pool: EnginePool, tags: list[MemoryTag]) -> None:
+    async def _release(self, pool: EnginePool, tags: list[MemoryTag], until_updated: bool = False) -> None:
         self._offloaded = [engine for engine in pool.alive() if engine.plan.colocated]
-        for engine in self._offloaded if "weights" in tags else ():
-            engine.health.state = State.STALE  # releasing their memory discards them
+        for engine in self._offloaded if until_updated else ():
+            engine.health.state = State.STALE
         await pool.call_each(self._offloaded, lambda engine: engine.client.release(tags))
 
     async def _resume(self, pool: EnginePool, tags: list[MemoryTag]) -> None:
-        if self._offloaded:
+        if self._offloaded and tags:  # to SGLang, no tag means all
             with self.watch("wake_up"):
                 await pool.call_each(self._offloaded, lambda engine: engine.client.resume(tags))
 

@@ -44,7 +44,8 @@ def describe(plan: Plan) -> str:
             parts += [f"frozen, as {engine.frozen.name}"] if engine.frozen else []
             parts += ["in FP8"] * (generation.fp8 and not engine.frozen)
             parts += ["colocated"] * engine.colocated
-            parts += ["offloaded between turns"] * (engine.colocated and generation.offload)
+            freed = "its cache is freed" if plan.adapter and plan.adapter.base_stays else "offloaded"
+            parts += [f"{freed} between turns"] * (engine.colocated and generation.offload)
             parts += ["gets the adapter" if plan.adapter else f"weights by {engine.transport}"] * bool(
                 engine.transport
             )

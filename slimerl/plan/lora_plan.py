@@ -48,7 +48,7 @@ def lora_flags(mode: Mode, lora: LoraPlan, offload: bool) -> Flags:
     flags["max-loras-per-batch"] = ("1",)
     if mode.device == "cpu":
         flags["lora-backend"] = ("torch_native",)
-    return flags | ({"enable-weights-cpu-backup": ()} if offload else {})
+    return flags | ({"enable-weights-cpu-backup": ()} if offload and not lora.base_stays else {})
 
 
 def engine_targets(lora: LoraPlan) -> list[str]:

@@ -69,6 +69,7 @@ class LoraPlan:
     targets: tuple[str, ...]  # the last part of each Hugging Face module's name
     parameters: int
     merges: bool  # engines get merged weights, and not the adapter
+    base_stays: bool = False  # offloaded engines keep their frozen weights on the GPU, and free only the rest
 
     def peft_config(self, targets: list[str]) -> dict[str, Any]:
         settings = {"r": self.rank, "lora_alpha": self.alpha, "target_modules": targets}

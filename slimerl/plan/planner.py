@@ -7,13 +7,12 @@ from slimerl.config.architecture import Architecture
 from slimerl.config.model_args import check_model_args
 from slimerl.config.options import Config
 from slimerl.plan.checks import check_options
-from slimerl.plan.fp8_engines import has_fp8_engines
 from slimerl.plan.generation_plan import plan_generation
 from slimerl.plan.hardware import Hardware
-from slimerl.plan.memory import engine_memory, memory_warnings
+from slimerl.plan.memory import memory_warnings
 from slimerl.plan.mode import Mode, find_mode
 from slimerl.plan.plan import Plan, Reservation
-from slimerl.plan.trainer_plan import memory_of, plan_trainer
+from slimerl.plan.trainer_plan import engine_memory_of, memory_of, plan_trainer
 
 
 def make_plan(config: Config, model: Architecture, hardware: Hardware, asynchronous: bool = False) -> Plan:
@@ -25,8 +24,7 @@ def make_plan(config: Config, model: Architecture, hardware: Hardware, asynchron
     trainer = plan_trainer(mode) if layout.trainer else None
     memory = {"trainer": memory_of(mode, trainer)} if trainer else {}
     if layout.engines:
-        tensor = min(map(len, layout.engines))
-        memory["engine"] = engine_memory(model, mode.device, tensor, context, has_fp8_engines(mode))
+        memory["engine"] = engine_memory_of(mode, trainer)
     generation = plan_generation(mode, trainer, memory) if mode.source == "engines" else None
     warnings = memory_warnings(memory, trainer, generation, mode.device, hardware, mode.longest_sample)
     if trainer:

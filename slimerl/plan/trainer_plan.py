@@ -10,7 +10,7 @@ from slimerl.plan.fp8_engines import has_fp8_engines
 from slimerl.plan.hardware import GIB
 from slimerl.plan.layout import check_split
 from slimerl.plan.lora_plan import plan_lora
-from slimerl.plan.memory import CUDA_CONTEXTS, CUDA_GRAPHS, trainer_memory
+from slimerl.plan.memory import CUDA_CONTEXTS, engine_memory, trainer_memory
 from slimerl.plan.mode import TRAINER_HOOKS, Mode
 from slimerl.plan.plan import Environment, Memory, Packing, TrainerPlan
 from slimerl.types.errors import UsageError
@@ -20,6 +20,7 @@ FP8_GAP = 0.4
 DEFAULT_TOKENS = {"cpu": 2048, "cuda": 8192}  # in a micro-batch, where the memory estimate does not decide
 TOKEN_CHOICES = range(1024, 32768 + 1, 1024)
 WORKING_SHARE = 0.7  # of the free memory; the rest is for fragments, buckets and experts that get more tokens
+MOST_WORKING_SHARE = 0.85  # of the same, that the longest sample may need beside an engine's weights
 CUDNN_HEAD_DIMS = (64, 128)
 WITH_TRANSFORMER_ENGINE = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 BY_GROUP = ("grpo", "gspo", "cispo", "rloo")  # the estimators whose advantages need only a sample's group
@@ -79,6 +80,8 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
     if trainer.steps_per_rollout == 1:
         mode.notes.unused("a rollout has no later step", "use_routing_replay")
     _check_fp8(mode, trainer)
+    if trainer.lora and not trainer.lora.merges and _has_room_for_the_engines_weights(mode, trainer):
+        trainer = replace(trainer, lora=replace(trainer.lora, base_stays=True))
     trainer = _sized_to_the_card(mode, trainer)
     offload = _offloads(mode, trainer)
     if not offload:
@@ -89,6 +92,24 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
 def memory_of(mode: Mode, trainer: TrainerPlan) -> Memory:
     chunk = mode.config.batch.log_probs_chunk_size
     return trainer_memory(mode.model, trainer, mode.device, chunk, mode.longest_sample)
+
+
+def engine_memory_of(mode: Mode, trainer: TrainerPlan | None) -> Memory:
+    tensor = min(map(len, mode.layout.engines))
+    memory = engine_memory(mode.model, mode.device, tensor, mode.context, has_fp8_engines(mode))
+    stays = trainer and trainer.lora and trainer.lora.base_stays
+    return replace(memory, unreleased=memory.resident) if stays else memory
+
+
+def _has_room_for_the_engines_weights(mode: Mode, trainer: TrainerPlan) -> bool:
+    """During the trainer's turn. Taking them to the host and back costs seconds in each step."""
+    cluster, card = mode.config.cluster, mode.hardware.largest.gpu_memory
+    chosen = cluster.offload or cluster.offload_rollout is not None
+    if not (mode.takes_turns and card) or chosen or any(group.frozen for group in mode.layout.groups):
+        return False
+    memory = memory_of(mode, trainer)
+    free = card - CUDA_CONTEXTS - memory.resident - engine_memory_of(mode, None).resident
+    return memory.working <= MOST_WORKING_SHARE * free
 
 
 def _sized_to_the_card(mode: Mode, trainer: TrainerPlan) -> TrainerPlan:
@@ -106,7 +127,8 @@ def _sized_to_the_card(mode: Mode, trainer: TrainerPlan) -> TrainerPlan:
         )
 
     least = memory_of(mode, sized(TOKEN_CHOICES[0]))  # the longest sample runs whole in any case
-    free = card - CUDA_CONTEXTS - CUDA_GRAPHS * mode.takes_turns - least.resident
+    engine = engine_memory_of(mode, trainer).unreleased if mode.takes_turns else 0
+    free = card - CUDA_CONTEXTS - engine - least.resident
     pipelined = trainer.parallel.pipeline_model_parallel_size > 1  # it needs many micro-batches to stay full
     choices = [x for x in TOKEN_CHOICES if x <= DEFAULT_TOKENS["cuda"] or not pipelined]
     room = max(WORKING_SHARE * free, least.working)

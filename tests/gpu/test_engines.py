@@ -1,4 +1,4 @@
-"""Engines that hold their weights in FP8, or speculate with a draft model, follow the trainer."""
+"""Engines that hold their weights in FP8, take an adapter or speculate follow the trainer."""
 
 import re
 
@@ -33,6 +33,12 @@ def test_an_fp8_engine(tmp_path, family, layout):
     run = trained(tmp_path / "run", f"{flags} --check-weight-update-equal")
     print(f"gaps with an FP8 engine: {run.series(GAP)}")
     assert_in_step(run, 3, LARGEST_FP8_GAP)
+
+
+def test_an_engine_that_keeps_its_weights_takes_each_adapter(tmp_path):
+    run = trained(tmp_path / "run", f"{grpo(model(tmp_path), tmp_path)} {JOB} --colocate --lora-rank 16")
+    assert "its cache is freed between turns, gets the adapter" in run.output
+    assert_in_step(run, 3, LARGEST_GAP)
 
 
 def add_prediction_layer(folder):

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from slimerl.engine.health import State
+from slimerl.plan.plan import LoraPlan
 from slimerl.types.trainer import TrainerRank
 from tests.scripted_engine import encode
 from tests.stack import in_a_loop, until
@@ -45,6 +46,19 @@ async def test_a_turn_gives_all_memory_back(stack):
                 await run.parts.weights.update(1)
         assert (trainer.pushes, trainer.awake, len(run.pool.serving())) == (1, set(), 2)
         assert [engine.released for engine in run.engines] == [set(), set()]
+
+
+@in_a_loop
+async def test_frozen_weights_may_stay_while_the_engine_serves_nothing(stack):
+    async with stack(edit_plan=sharing_one_gpu) as run:
+        lora, parts = LoraPlan(4, 4, ("q_proj",), 1, merges=False, base_stays=True), run.parts
+        plan = replace(parts.colocation.plan, trainer=replace(parts.colocation.plan.trainer, lora=lora))
+        colocation = replace(parts.colocation, plan=plan)
+        async with colocation.trainer_turn():
+            assert run.engine.released == {"kv_cache", "cuda_graph"} and not run.pool.serving()
+            async with colocation.handing_back():
+                assert run.engine.released == {"kv_cache", "cuda_graph"}
+        assert run.engine.released == set() and run.pool.serving()
 
 
 @in_a_loop

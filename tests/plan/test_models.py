@@ -19,7 +19,7 @@ def test_lora_needs_no_memory_for_a_reference_and_little_for_the_optimizer():
 
 
 def test_an_engine_that_takes_the_adapter_loads_its_weights_and_keeps_them_when_offloaded():
-    flags = plan_of(LORA, machines(1)).generation.engines[0].server_flags
+    flags = plan_of(f"{LORA} --offload", machines(1)).generation.engines[0].server_flags
     assert "load-format" not in flags and {"enable-lora", "enable-weights-cpu-backup"} <= flags.keys()
 
 

@@ -8,7 +8,7 @@ import pytest
 from slimerl.plan.hardware import GIB, Hardware
 from slimerl.types.engine import DECODE_KERNELS
 from slimerl.types.errors import UsageError
-from tests import tiny
+from tests import released, tiny
 from tests.plan.test_engines_and_ranks import QWEN3_1_7B, plan_for
 from tests.plan.test_plan import SIZES, machines, plan_of
 
@@ -24,6 +24,31 @@ def card(gib=80, name="", gpus=1):
 
 def engine_flags(plan):
     return plan.generation.engines[0].server_flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "gib", "stays"),
+    [("", 80, True), ("", 24, False), ("--offload-rollout", 80, False), ("--ref-load other", 80, False)],
+)
+def test_an_engine_keeps_the_weights_under_an_adapter_where_there_is_room(flags, gib, stays):
+    plan = plan_for(QWEN3_1_7B, f"{SHORT} --lora-rank 8 {flags}", card(gib))
+    assert plan.trainer.lora.base_stays == stays and not plan.warnings
+    assert (plan.memory["engine"].unreleased == plan.memory["engine"].resident) == stays
+    assert ("enable-weights-cpu-backup" in engine_flags(plan)) == bool(plan.adapter and not stays)
+
+
+def test_qwen3_8b_keeps_them_on_80_gb_with_responses_of_8192_tokens(tmp_path):
+    config = json.loads((released.config_only(tmp_path, "qwen3-8B") / "config.json").read_text())
+    plan = plan_for(config, "--lora-rank 32 --rollout-max-response-len 8192", card(79))
+    assert plan.adapter.base_stays and not plan.warnings
+
+
+def test_a_micro_batch_leaves_room_for_the_weights_that_stay():
+    kept, freed = (
+        plan_for(QWEN3_1_7B, f"{SHORT} --lora-rank 8 {flags}", card(40)).trainer.packing.max_tokens
+        for flags in ("", "--offload-rollout")
+    )
+    assert kept < freed
 
 
 def test_a_micro_batch_grows_with_the_card_and_fits_it():

@@ -31,7 +31,7 @@ class ClusterOptions(Options):
     offload_train: bool | None = None
     """Move the trainer to host memory during generation. Default: if colocated and too large to stay."""
     offload_rollout: bool | None = None
-    """Free the engines' GPU memory during training. Default: if colocated."""
+    """Free the engines' GPU memory during training. Default: if colocated; LoRA's frozen weights may stay."""
     offload: bool = False
     """Both of those."""
     disable_weights_backuper: bool = False

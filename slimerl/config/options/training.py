@@ -19,7 +19,7 @@ class ModelOptions(Options):
     transformer_impl: Literal["local", "transformer_engine"] = "local"
     """Whose linear layers to use. transformer_engine needs slimerl[te] and a GPU."""
     attention_backend: Literal["fused", "flex"] | None = None
-    """By default (fused), cuDNN gets the micro-batches that suit it on Hopper, and flex attention the rest."""
+    """With fused, the default, cuDNN gets the micro-batches that suit it on Hopper, and flex the rest."""
     fp8_format: Literal["e4m3", "hybrid"] | None = None
     """Run the layers' matrix products in FP8. hybrid keeps gradients in E5M2."""
     fp8_recipe: Literal["tensorwise", "blockwise"] = "tensorwise"
