@@ -18,7 +18,6 @@ KERNELS = {
     "attention": ("triton_tem", "flex", "sdpa", "fmha", "cudnn"),
     "matrix products": ("nvjet", "gemm", "cutlass"),
     "optimizer": ("multi_tensor",),
-    "fused elementwise": ("triton",),
 }
 
 type Results = dict[str, Any]
@@ -94,5 +93,5 @@ def _kernel_seconds(update: Any, batch: list[Sample]) -> dict[str, float]:
     totals: Counter[str] = Counter()
     for event in events:
         kinds = (kind for kind, words in KERNELS.items() if any(w in event.key.lower() for w in words))
-        totals[next(kinds, "other")] += event.self_device_time_total / 1e6
+        totals[next(kinds, "elementwise and other")] += event.self_device_time_total / 1e6
     return dict(totals)

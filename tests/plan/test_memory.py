@@ -41,6 +41,23 @@ def test_the_values_that_a_token_takes(tmp_path, name, layers, flags, values):
     assert 0.97 < memory.working / (2 * 1024 * values) < 1.1
 
 
+@pytest.mark.parametrize(
+    ("name", "layers", "tokens", "flags", "gib"),
+    [
+        ("qwen3-0.6B", 28, 16384, "", 26.60),
+        ("qwen3-0.6B", 28, 32768, RECOMPUTE, 13.76),
+        ("qwen3-8B", 8, 16384, f"{LORA} --fp8-format hybrid", 19.26),
+        ("qwen3-30B-A3B", 2, 32768, LORA, 11.70),
+        ("moonlight", 2, 16384, "", 26.83),
+        ("qwen3.5-0.8B", 24, 8192, "", 24.97),
+    ],
+)
+def test_peaks_on_an_h200(tmp_path, name, layers, tokens, flags, gib):
+    flags = f"--max-tokens-per-gpu {tokens} {flags}"
+    memory = estimate(tmp_path, name, flags, 2048, num_hidden_layers=layers)
+    assert 0.97 < memory.peak / (gib * 2**30) < 1.1
+
+
 def test_transformer_engine_also_keeps_what_our_layers_compute_again(tmp_path):
     ours, its = (
         estimate(tmp_path, "qwen3-1.7B", f"--max-tokens-per-gpu 1024 --transformer-impl {layers}", 1).working
