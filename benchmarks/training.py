@@ -35,9 +35,9 @@ def timed(update: Any, batch: list[Sample], **options: Any) -> Results:
     } | result
 
 
-def ours(model: Path, flags: str = "") -> Results:
+def ours(model: Path) -> Results:
     """After a small batch of each workload."""
-    update = Slimerl(model, flags)
+    update = Slimerl(model)
     for workload in WORKLOADS:
         update(samples(workload, 4, seed=1))
     compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
