@@ -20,8 +20,8 @@ def tokenizer():
     return found
 
 
-def model(folder):
-    tiny.model(folder, "qwen3_5", vocab_size=VIDEO + 1)
+def model(folder, **sizes):
+    tiny.model(folder, "qwen3_5", **{"vocab_size": VIDEO + 1} | sizes)
     ids = {"vision_start": START, "image": IMAGE, "vision_end": END, "video": VIDEO}
     tiny.edit_config(folder, **{f"{name}_token_id": value for name, value in ids.items()})
     tokenizer().save_pretrained(folder)

@@ -104,7 +104,7 @@ def settings(family, **overrides):
     if family not in WITH_VISION:
         return fields
     tied = fields.get("tie_word_embeddings", False)
-    vision = VISION | {"out_hidden_size": fields["hidden_size"]}
+    vision = VISION | fields.pop("vision", {}) | {"out_hidden_size": fields["hidden_size"]}
     return {"text_config": fields, "vision_config": vision, "tie_word_embeddings": tied}
 
 
@@ -212,4 +212,23 @@ def quantise(folder, block=(10, 12)):
             "weight_block_size": block,
         },
     )
+    return meant
+
+
+def give_mxfp4_experts(folder, exponents=(118, 126)):
+    """Random ones in place of gpt-oss's. Returns the tensors that the folder then stands for."""
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    meant = load_file(folder / "model.safetensors")
+    stored = dict(meant)
+    for name in (name for name in meant if name.endswith(("gate_up_proj", "down_proj"))):
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(*exponents, blocks.shape[:3], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(stored, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
     return meant

@@ -51,7 +51,7 @@ def trainer_memory(
 
 
 def engine_memory(
-    model: Architecture, device: Device, tensor: int, context: int, fp8: bool = False
+    model: Architecture, device: Device, tensor: int, context: int, fp8: bool = False, adapter: int = 0
 ) -> Memory:
     """On a GPU `working` is the cache of one longest request, which is the least; it takes what is left."""
     keys = 2 * max(model.kv_heads // tensor, 1) * model.head_dim
@@ -62,8 +62,9 @@ def engine_memory(
     )
     tokens = context if device == "cuda" else max(context, CPU_CACHE_TOKENS)
     weights = (model.parameters + model.embeddings if fp8 else model.parameters * _width(device)) // tensor
-    graphs = CUDA_GRAPHS if device == "cuda" else 0
-    return Memory(weights + graphs, cache * tokens, 2 * PROCESS[device], unreleased=graphs)
+    kept = CUDA_GRAPHS if device == "cuda" else 0
+    kept += 2 * adapter * _width(device)  # as it arrived, and in SGLang's pool
+    return Memory(weights + kept, cache * tokens, 2 * PROCESS[device], unreleased=kept)
 
 
 def host_memory(

@@ -96,9 +96,10 @@ def memory_of(mode: Mode, trainer: TrainerPlan) -> Memory:
 
 def engine_memory_of(mode: Mode, trainer: TrainerPlan | None) -> Memory:
     tensor = min(map(len, mode.layout.engines))
-    memory = engine_memory(mode.model, mode.device, tensor, mode.context, has_fp8_engines(mode))
-    stays = trainer and trainer.lora and trainer.lora.base_stays
-    return replace(memory, unreleased=memory.resident) if stays else memory
+    lora = trainer.lora if trainer else None
+    adapter = lora.parameters if lora and not lora.merges else 0
+    memory = engine_memory(mode.model, mode.device, tensor, mode.context, has_fp8_engines(mode), adapter)
+    return replace(memory, unreleased=memory.resident) if lora and lora.base_stays else memory
 
 
 def _has_room_for_the_engines_weights(mode: Mode, trainer: TrainerPlan) -> bool:
@@ -108,7 +109,7 @@ def _has_room_for_the_engines_weights(mode: Mode, trainer: TrainerPlan) -> bool:
     if not (mode.takes_turns and card) or chosen or any(group.frozen for group in mode.layout.groups):
         return False
     memory = memory_of(mode, trainer)
-    free = card - CUDA_CONTEXTS - memory.resident - engine_memory_of(mode, None).resident
+    free = card - CUDA_CONTEXTS - memory.resident - engine_memory_of(mode, trainer).resident
     return memory.working <= MOST_WORKING_SHARE * free
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import tiny
+from tests.e2e.harness import GAP
 
 MARKS = [pytest.mark.gpu, pytest.mark.e2e, pytest.mark.timeout(900)]
 LARGEST_GAP = 0.05  # in bf16
@@ -20,7 +21,17 @@ ENGINE = (  # the kernels that are quickest to compile, and a small cache
     "--sglang-attention-backend flashinfer --sglang-sampling-backend pytorch --sglang-grammar-backend none "
     "--sglang-disable-prefill-cuda-graph --sglang-cuda-graph-bs-decode 64 --sglang-max-total-tokens 20000"
 )
+TRITON = "--sglang-attention-backend triton"
+DELTA_NET = f"{TRITON} --sglang-max-mamba-cache-size 128 --sglang-mm-attention-backend triton_attn"
+LORA = "--lora-rank 16 --lora-alpha 64 --lr 1e-3 --use-kl-loss --kl-loss-type k2 --kl-loss-coef 0.01"
 
 
 def model(folder, family="qwen3"):
     return tiny.model(folder / "model", family, **SHAPE | FAMILIES[family])
+
+
+def assert_the_base_would_not_pass(run):
+    """For the flags of `LORA`. k2 is half the mean square of the distance to the base model's log-probs."""
+    distance = (2 * run.series("train/kl_loss")[-1]) ** 0.5
+    print(f"gaps {run.series(GAP)}, at a distance of {distance:.3f} from the base")
+    assert distance > 5 * max(run.series(GAP))

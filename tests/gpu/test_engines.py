@@ -1,14 +1,25 @@
-"""Engines that hold their weights in FP8, take an adapter or speculate follow the trainer."""
+"""Engines that hold their weights in FP8, take an adapter, speculate or have a frozen one beside them."""
 
 import re
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import save_file
 
 from tests import oracle, tiny
-from tests.e2e.harness import GAP, assert_in_step, grpo, trained
-from tests.gpu.jobs import ENGINE, LARGEST_FP8_GAP, LARGEST_GAP, MARKS, SHAPE, model
+from tests.e2e.harness import GAP, assert_in_step, dumped, dumping, grpo, trained
+from tests.e2e.judge import JUDGED, assert_judged_by
+from tests.gpu.jobs import (
+    ENGINE,
+    LARGEST_FP8_GAP,
+    LARGEST_GAP,
+    LORA,
+    MARKS,
+    SHAPE,
+    assert_the_base_would_not_pass,
+    model,
+)
 
 pytestmark = MARKS
 
@@ -35,10 +46,37 @@ def test_an_fp8_engine(tmp_path, family, layout):
     assert_in_step(run, 3, LARGEST_FP8_GAP)
 
 
-def test_an_engine_that_keeps_its_weights_takes_each_adapter(tmp_path):
-    run = trained(tmp_path / "run", f"{grpo(model(tmp_path), tmp_path)} {JOB} --colocate --lora-rank 16")
-    assert "its cache is freed between turns, gets the adapter" in run.output
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3", "--colocate"),
+        ("qwen3", "--colocate --offload"),
+        ("qwen3_moe", "--debug-single-gpu --rollout-num-gpus 1"),
+    ],
+    ids=["weights stay", "weights go", "not colocated"],
+)
+def test_an_engine_takes_each_adapter(tmp_path, family, layout):
+    run = trained(tmp_path / "run", f"{grpo(model(tmp_path, family), tmp_path)} {JOB} {layout} {LORA}")
+    assert "gets the adapter" in run.output
+    assert ("its cache is freed between turns" in run.output) == (layout == "--colocate")
     assert_in_step(run, 3, LARGEST_GAP)
+    assert_the_base_would_not_pass(run)
+
+
+def test_a_frozen_engine_keeps_its_weights_through_the_trainers_turns(tmp_path):
+    frozen = tiny.model(tmp_path / "judge", "llama", **SHAPE)
+    judge = {"name": "judge", "model_path": str(frozen), "server_groups": [{"num_gpus": 1}]}
+    actor = {"name": "actor", "server_groups": [{"num_gpus": 1}]}
+    (path := tmp_path / "engines.yaml").write_text(yaml.safe_dump({"sglang": [actor, judge]}))
+    flags = f"{grpo(model(tmp_path), tmp_path)} {JOB} --sglang-config {path} {dumping(tmp_path)} {JUDGED}"
+    flags += " --colocate --offload --debug-single-gpu --actor-num-gpus-per-node 2"
+    assert_in_step(trained(tmp_path / "run", flags), 3, LARGEST_GAP)
+    assert_judged_by(frozen, dumped(tmp_path, 3)[-1], LARGEST_GAP)
+
+
+def test_ngram_drafts(tmp_path):
+    flags = f"{grpo(model(tmp_path), tmp_path)} {JOB} --colocate --sglang-speculative-algorithm NGRAM"
+    assert_in_step(trained(tmp_path / "run", f"{flags} --sglang-cuda-graph-bs-decode 16"), 3, LARGEST_GAP)
 
 
 def add_prediction_layer(folder):

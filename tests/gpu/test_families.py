@@ -5,15 +5,14 @@ import json
 import pytest
 import torch
 
-from tests import released
+from tests import released, tiny
 from tests.e2e.harness import GAP, assert_in_step, grpo, trained
-from tests.gpu.jobs import ENGINE, MARKS
+from tests.gpu.jobs import DELTA_NET, ENGINE, LORA, MARKS, TRITON, assert_the_base_would_not_pass
 
 pytestmark = MARKS
 
-TRITON = "--sglang-attention-backend triton"
-DELTA_NET = f"{TRITON} --sglang-max-mamba-cache-size 128 --sglang-mm-attention-backend triton_attn"
 JOBS = {
+    "qwen2.5-7B": ({}, ""),
     "qwen3.5-0.8B": ({"full_attention_interval": 2}, DELTA_NET),
     "qwen3.5-35B-A3B": ({"full_attention_interval": 2, "num_experts": 16}, DELTA_NET),
     "glm4-9B": ({}, TRITON),
@@ -24,15 +23,35 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_the_engine_follows_the_trainer(tmp_path, name):
-    sizes, flags = JOBS[name]
+def checkpoint(folder, name):
     with torch.device("cuda"):
-        model = released.model(tmp_path / "model", name, num_hidden_layers=2, vocab_size=128, **sizes)
+        model = released.model(folder / "model", name, num_hidden_layers=2, vocab_size=128, **JOBS[name][0])
     torch.cuda.empty_cache()
-    job = f"{grpo(model, tmp_path)} --colocate --actor-num-gpus-per-node 1 --lr 1e-5 {ENGINE} {flags}"
+    return model
+
+
+def run_in_step(folder, name, model, flags="--lr 1e-5"):
+    job = f"{grpo(model, folder)} --colocate --actor-num-gpus-per-node 1 {ENGINE} {JOBS[name][1]} {flags}"
     rows = ({"input": f"{i}: " + "Go on. " * 30, "label": ""} for i in range(12))  # longer than a window
-    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    run = trained(tmp_path / "run", job)
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run = trained(folder / "run", job)
     print(f"gaps of {name}: {run.series(GAP)}")
     assert_in_step(run, 3, 0.1)
+    return run
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_engine_follows_the_trainer(tmp_path, name):
+    run_in_step(tmp_path, name, checkpoint(tmp_path, name))
+
+
+@pytest.mark.parametrize("name", ["qwen2.5-7B", "qwen3.5-0.8B", "glm4-9B", "gpt-oss-20B", "moonlight"])
+def test_the_engine_follows_an_adapter(tmp_path, name):
+    run = run_in_step(tmp_path, name, checkpoint(tmp_path, name), LORA)
+    assert ("gets the adapter" in run.output) == (name != "moonlight")
+    assert_the_base_would_not_pass(run)
+
+
+def test_gpt_oss_from_an_mxfp4_checkpoint(tmp_path):
+    tiny.give_mxfp4_experts(model := checkpoint(tmp_path, "gpt-oss-20B"), (118, 121))
+    assert "the mxfp4 checkpoint is trained" in run_in_step(tmp_path, "gpt-oss-20B", model).output

@@ -43,6 +43,15 @@ def test_qwen3_8b_keeps_them_on_80_gb_with_responses_of_8192_tokens(tmp_path):
     assert plan.adapter.base_stays and not plan.warnings
 
 
+def test_an_engine_holds_two_copies_of_the_adapter_through_the_trainers_turn():
+    adapted, merged = (
+        plan_for(QWEN3_1_7B, f"{SHORT} --lora-rank 64 --offload-rollout {flags}", card())
+        for flags in ("", "--ref-load other")
+    )
+    more = adapted.memory["engine"].unreleased - merged.memory["engine"].unreleased
+    assert more == 2 * 2 * 69_730_304  # in bf16; PEFT counts that many parameters
+
+
 def test_a_micro_batch_leaves_room_for_the_weights_that_stay():
     kept, freed = (
         plan_for(QWEN3_1_7B, f"{SHORT} --lora-rank 8 {flags}", card(40)).trainer.packing.max_tokens
@@ -98,7 +107,8 @@ def test_an_fp8_engine_starts_as_if_its_checkpoint_were_quantised():
     assert "quantization" not in flags and flags["load-format"] == ("dummy",)
     assert json.loads(*flags["json-model-override-args"])["quantization_config"]["quant_method"] == "fp8"
     assert plain.adapter and not plan.adapter
-    assert (plain.memory["engine"].peak - plan.memory["engine"].peak) / 1e9 == pytest.approx(1.41, abs=0.01)
+    bf16, fp8 = (x.memory["engine"] for x in (plan_for(QWEN3_1_7B, ""), plan))
+    assert (bf16.peak - fp8.peak) / 1e9 == pytest.approx(1.41, abs=0.01)
 
 
 def test_a_draft_is_read_from_disk_as_it_is_stored():

@@ -58,17 +58,7 @@ def test_fp8_loads_with_partial_blocks_and_slices_that_start_inside_one(tiny_mod
 
 
 def test_mxfp4_loads_as_transformers_reads_it(tiny_model, tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
     model = shutil.copytree(tiny_model("gpt_oss", intermediate_size=64), tmp_path / "model")
-    meant, stored = oracle.tensors(model), oracle.tensors(model)
-    for name in (name for name in meant if name.endswith(("gate_up_proj", "down_proj"))):
-        experts, inputs, outputs = stored.pop(name).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(118, 126, blocks.shape[:3], dtype=torch.uint8)
-        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    save_file(stored, model / "model.safetensors")
-    tiny.edit_config(model, quantization_config={"quant_method": "mxfp4"})
+    meant = tiny.give_mxfp4_experts(model)
     ranks.train(model, EP, [], tmp_path / "export")
     assert_same(tmp_path / "export", meant)
