@@ -11,7 +11,7 @@ def main() -> None:
     parts = {"generation": step["rollout"]}
     for name in sorted(kernels, key=lambda name: -kernels[name]):
         parts[f"training: {name}"] = kernels[name] * share
-    parts["weight sync"] = step["update_weights"]
+    parts["weight sync and its check"] = step["update_weights"] + step["probe"]
     parts["handing the GPU over"] = step["sleep"] + step["wake_up"]
     parts["everything else"] = step["step"] - sum(parts.values())
 

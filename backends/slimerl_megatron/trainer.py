@@ -158,12 +158,10 @@ class MegatronTrainer:
         for broadcast in self.broadcasts.values():
             broadcast.wait(bucket % 2)
         self.gathered.gather(bucket)
-        if share_as is None:
-            return None
-        return self.gathered.buffer(bucket).handle(self.gathered.tensors(bucket), share_as)
+        return None if share_as is None else self.gathered.handle(bucket, share_as)
 
     def copy_staged(self, bucket: int) -> str:
-        return self.gathered.buffer(bucket).handle(self.gathered.tensors(bucket), None)
+        return self.gathered.handle(bucket, None)
 
     def unstage(self) -> None:
         for broadcast in self.broadcasts.values():

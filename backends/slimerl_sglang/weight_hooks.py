@@ -38,7 +38,11 @@ def _keep_scales(result: None, method: Any, layer: Any) -> None:
 
 
 def _take_adapter(adapter: Any, tensors: dict[str, torch.Tensor]) -> None:
+    """The trainer frees its bucket once we reply, so we copy what SGLang has not joined anew."""
     for name, tensor in tensors.items():
-        adapter.layers[get_layer_id(name)].weights[name] = tensor.clone()
+        adapter.layers[get_layer_id(name)].weights[name] = tensor
     adapter._normalize_weights()
-    torch.get_device_module().synchronize()  # the trainer frees its bucket once we reply
+    in_bucket = {tensor.data_ptr() for tensor in tensors.values()}
+    for layer in adapter.layers:
+        layer.weights |= {name: x.clone() for name, x in layer.weights.items() if x.data_ptr() in in_bucket}
+    torch.get_device_module().synchronize()

@@ -138,6 +138,6 @@ class Colocation:
     async def _admit(self, dispatcher: Dispatcher, engines: list[Engine]) -> None:
         current = [each for each in engines if not self.weights or each.version == dispatcher.pool.version]
         if self.weights and self._takes_probes:
-            with self.watch("update_weights"):
+            with self.watch("probe"):
                 await dispatcher.pool.call_each(current, lambda engine: take_probes(dispatcher, engine))
         dispatcher.pool.admit([*current, *(engine for engine in engines if engine.frozen)])

@@ -121,6 +121,7 @@ def _phases(metrics: dict[str, Series]) -> list[Phase]:
     else:
         seconds = {"Generating and scoring": total("perf/rollout_time")}
     seconds |= {title: total(name) for name, title in PHASES.items()}
+    seconds["Weight updates"] += total("perf/probe_time")
     seconds["Other"] = total("perf/step_time") - sum(seconds.values())
     phases = [Phase(*each, color) for each, color in zip(seconds.items(), charts.COLORS, strict=True)]
     return [phase for phase in phases if phase.seconds > 1e-6]

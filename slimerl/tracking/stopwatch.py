@@ -11,6 +11,7 @@ from slimerl.tracking.phases import Phases
 SHOWN = {
     "train": "training",
     "update_weights": "updating weights",
+    "probe": "checking weights",
     "save_model": "saving",
     "sleep": "offloading",
     "wake_up": "waking",

@@ -33,7 +33,7 @@ import torch
 from slimerl_megatron.update_weight.ipc import Shareable
 
 bucket = Shareable(2**24, torch.device("cuda"))
-bucket.handle({"weight": bucket.bytes}, 0)
+bucket.handle([], 0)
 print(torch.cuda.memory_allocated())
 del bucket
 print(torch.cuda.memory_allocated())

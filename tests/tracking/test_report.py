@@ -59,6 +59,11 @@ def test_the_phases_add_up_to_the_steps(tracker, tmp_path, times, expected):
     assert f"{expected} Training 8.0 s 4 s 40.0% Other 2.0 s 1 s 10.0%" in Page(write_report(tmp_path)).text
 
 
+def test_sampling_for_the_check_counts_as_part_of_an_update(tracker, tmp_path):
+    tracker.log({"rollout/step": 0, "perf/step_time": 4, "perf/update_weights_time": 1, "perf/probe_time": 2})
+    assert "Weight updates 3.0 s 3 s 75.0%" in Page(write_report(tmp_path)).text
+
+
 def test_what_a_model_or_a_user_wrote_stays_text(tracker, tmp_path, characters, make_sample):
     sample = make_sample(MARKUP, "tool\x1b", "\ud800", prompt=MARKUP, label=MARKUP, reward=1)
     tracker.keep_samples(0, Summary(None, [[sample]]), characters)

@@ -1,5 +1,7 @@
 """Gathers the policy, or its adapter, into flat buckets of whole Hugging Face tensors, on every rank."""
 
+import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -14,7 +16,7 @@ from torch import Tensor
 from slimerl.types.trainer import TensorInfo
 from slimerl_megatron.device import synchronize
 from slimerl_megatron.shards import Shard
-from slimerl_megatron.update_weight.ipc import Shareable
+from slimerl_megatron.update_weight.ipc import Place, Shareable
 
 
 class _Kind(NamedTuple):
@@ -29,6 +31,7 @@ class FlatBuckets(ABC):
 
     def __init__(self, contents: list[list[TensorInfo]], device: torch.device) -> None:
         self.contents, self.device = contents, device
+        self.places = [_end_to_end(bucket) for bucket in contents]
         self.sizes = [sum(map(_bytes, bucket)) for bucket in contents]
         self.buffers: dict[int, Shareable] = {}
 
@@ -46,12 +49,11 @@ class FlatBuckets(ABC):
         return self.buffer(bucket).bytes[: self.sizes[bucket]]
 
     def tensors(self, bucket: int) -> dict[str, Tensor]:
-        parts = zip(
-            self.contents[bucket],
-            self.flat(bucket).split(list(map(_bytes, self.contents[bucket]))),
-            strict=True,
-        )
-        return {name: part.view(getattr(torch, dtype)).view(shape) for (name, shape, dtype), part in parts}
+        flat = self.flat(bucket)
+        return {x.name: flat[x.start : x.end].view(x.dtype).view(x.shape) for x in self.places[bucket]}
+
+    def handle(self, bucket: int, device_index: int | None) -> str:
+        return self.buffer(bucket).handle(self.places[bucket], device_index)
 
     def release(self, reusable: bool = True) -> None:
         """GPU memory goes back. On a CPU, the buffers are kept unless a reader may still hold them."""
@@ -64,6 +66,14 @@ class FlatBuckets(ABC):
 def _bytes(tensor: TensorInfo) -> int:
     _, shape, dtype = tensor
     return math.prod(shape) * getattr(torch, dtype).itemsize
+
+
+def _end_to_end(tensors: list[TensorInfo]) -> list[Place]:
+    bounds = itertools.pairwise(itertools.accumulate(map(_bytes, tensors), initial=0))
+    return [
+        Place(name, shape, getattr(torch, dtype), *ends)
+        for (name, shape, dtype), ends in zip(tensors, bounds, strict=True)
+    ]
 
 
 class Buckets(FlatBuckets):
@@ -107,10 +117,14 @@ class Buckets(FlatBuckets):
             group = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
         if group.size() > 1:
             self.flat(bucket).zero_()
-        for name in (tensors := self.tensors(bucket)):
+        values = self.flat(bucket).view(self.kinds[bucket].dtype)
+        starts = {place.name: place.start // values.itemsize for place in self.places[bucket]}
+        for name in starts:
             merged = self.adapted[name].merged().hugging_face() if name in self.adapted else ()
             for piece in (*self.pieces.get(name, ()), *merged):
-                tensors[piece.name][piece.region].view(piece.data.shape).copy_(piece.data)
+                shape = piece.data.shape
+                strides, offset = _strided(piece.shape, piece.region, shape)
+                values.as_strided(shape, strides, starts[piece.name] + offset).copy_(piece.data)
         if group.size() > 1:
             dist.all_reduce(self.flat(bucket), group=group)
         synchronize(self.device)
@@ -119,3 +133,10 @@ class Buckets(FlatBuckets):
         for bucket in range(len(self.contents)):
             self.gather(bucket)
             yield self.tensors(bucket)
+
+
+@functools.cache  # making views would take longer than copying an adapter's or an expert's small tensors
+def _strided(whole: tuple[int, ...], region: tuple[slice, ...], shape: torch.Size) -> tuple[Any, int]:
+    """The strides and the offset of a region of a whole tensor, seen in that shape."""
+    view = torch.empty(whole, device="meta")[region].view(shape)
+    return view.stride(), int(view.storage_offset())

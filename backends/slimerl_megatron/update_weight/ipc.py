@@ -7,11 +7,20 @@ import os
 import pickle
 import weakref
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
+
+
+class Place(NamedTuple):
+    """Of a tensor in a bucket's bytes."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    start: int
+    end: int
 
 
 class Shareable:
@@ -27,13 +36,14 @@ class Shareable:
         self._open = functools.partial(torch.from_file, path, shared=True, size=size, dtype=torch.uint8)
         self.bytes = self._open()
 
-    def handle(self, tensors: dict[str, Tensor], device_index: int | None) -> str:
-        """What SGLang takes for one rank; with no device, it holds a copy. `tensors` lie here, end to end."""
-        metadata, start = [], 0
-        for name, tensor in tensors.items():
-            place = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
-            metadata += [SimpleNamespace(name=name, shape=tuple(tensor.shape), dtype=tensor.dtype, **place)]
-            start += tensor.nbytes
+    def handle(self, places: list[Place], device_index: int | None) -> str:
+        """What SGLang takes for one rank; with no device, it holds a copy."""
+        metadata = [
+            SimpleNamespace(
+                name=name, shape=shape, dtype=dtype, start_idx=start, end_idx=end, numel=end - start
+            )
+            for name, shape, dtype, start, end in places
+        ]
         if device_index is None:  # a pickled tensor would name Megatron's loader, which an engine lacks
             content = bytearray(self.bytes.cpu().numpy().data)
             flat = _Call(functools.partial(torch.frombuffer, dtype=torch.uint8), (content,))
