@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from slimerl.system.network import stop_name_lookups
-from slimerl.types.engine import DECODE_KERNELS, HOLD_VARIABLE, KEY_VARIABLE
+from slimerl.types.engine import DECODE_KERNELS, HOLD_VARIABLE, KEY_VARIABLE, ONE_ADAPTER
 from slimerl.types.errors import suggestion
 from slimerl_sglang.cpu_plugin import activate
 from slimerl_sglang.release import PINNED
@@ -55,9 +55,10 @@ def serve(argv: list[str]) -> None:
     gc.enable()
     if key:
         _require(key, app)
-    its_own = [word for word in argv if word != f"--{DECODE_KERNELS}"]
-    scheduler = functools.partial(_run_scheduler, model_file, its_own != argv)
-    launch_server(prepare_server_args(its_own), run_scheduler_process_func=scheduler)
+    ours = {f"--{DECODE_KERNELS}", f"--{ONE_ADAPTER}"}.intersection(argv)
+    scheduler = functools.partial(_run_scheduler, model_file, {word[2:] for word in ours})
+    its_own = prepare_server_args([word for word in argv if word not in ours])
+    launch_server(its_own, run_scheduler_process_func=scheduler)
 
 
 def _skip_other_models(wanted: str) -> None:
@@ -80,21 +81,25 @@ def _require(key: str, app: Any) -> None:
     return add_api_key_middleware(app, get_keys=lambda: (key, key))
 
 
-def _run_scheduler(model_file: str, decode_kernels: bool, *args: Any, **kwargs: Any) -> None:
+def _run_scheduler(model_file: str, ours: set[str], settings: Any, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     if PINNED:
         from slimerl_sglang.weight_hooks import follow_updates
 
         follow_updates(model_file)
-    if PINNED and decode_kernels:
+    if PINNED and DECODE_KERNELS in ours:
         from slimerl_sglang.decode.plugin import register
 
         register()
+    if PINNED and ONE_ADAPTER in ours:
+        from slimerl_sglang import one_adapter
+
+        one_adapter.register(settings.lora_backend)
     while os.path.exists(os.environ.get(HOLD_VARIABLE, "")):
         time.sleep(0.05)
     stop_name_lookups()  # it will join the trainer's store for a broadcast
-    run_scheduler_process(*args, **kwargs)
+    run_scheduler_process(settings, *args, **kwargs)
 
 
 def _meet_in_a_file() -> None:

@@ -12,7 +12,7 @@ from slimerl.plan.lora_plan import lora_flags
 from slimerl.plan.memory import CUDA_CONTEXTS
 from slimerl.plan.mode import Mode
 from slimerl.plan.plan import EnginePlan, GenerationPlan, Memory, TrainerPlan, Transport
-from slimerl.plan.server_flags import decode_flags, has_draft, server_flags, whole_number
+from slimerl.plan.server_flags import adapter_flags, decode_flags, has_draft, server_flags, whole_number
 from slimerl.types.errors import UsageError
 
 STALE_ROUTERS = ("glm4_moe", "glm4_moe_lite")
@@ -52,7 +52,7 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None, memory: dict[str, M
         if config.model.deterministic:
             ours["enable-deterministic-inference"] = ()
         if not config.engine.disable_decode_kernels:
-            ours |= decode_flags(ours | group.flags, mode.device, model)
+            ours |= decode_flags(ours | group.flags, mode.device, model) | adapter_flags(ours, group.flags)
         flags = server_flags(group.flags, mode.device, mode.context, model, ours)
         if fp8 and transport:
             flags.pop("quantization", None)

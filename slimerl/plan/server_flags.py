@@ -4,7 +4,7 @@ from slimerl.config.architecture import Architecture
 from slimerl.config.flags import Flags
 from slimerl.plan.memory import CPU_CACHE_TOKENS
 from slimerl.plan.plan import Device, dtype_on
-from slimerl.types.engine import DECODE_KERNELS
+from slimerl.types.engine import DECODE_KERNELS, ONE_ADAPTER
 from slimerl.types.errors import UsageError
 
 CONTEXT_MARGIN = 8  # SGLang stops 2 tokens short of its length, and takes prompts 6 short
@@ -72,6 +72,13 @@ def decode_flags(flags: Flags, device: Device, model: Architecture) -> Flags:
     if model.sinks:  # once one is named, SGLang no longer picks a back end for prefill that knows sinks
         backends["attention-backend"] = ("triton",)
     return {DECODE_KERNELS: ()} | (backends if faster else {})
+
+
+def adapter_flags(ours: Flags, user: Flags) -> Flags:
+    """Our products for one adapter need the pool that we ask for, and round by the batch's shape."""
+    own_choices = user.keys() & {"lora-backend", "max-lora-rank", "max-loras-per-batch"}
+    applies = "enable-lora" in ours and not own_choices and not (ours | user).keys() & DETERMINISTIC
+    return {ONE_ADAPTER: ()} if applies else {}
 
 
 def has_draft(flags: Flags) -> bool:

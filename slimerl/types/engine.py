@@ -11,7 +11,8 @@ SERVER = "slimerl_sglang.server"  # a module to run, with SGLang's flags
 CLIENT = "slimerl_sglang.client:SGLangClient"
 KEY_VARIABLE = "SLIMERL_ENGINE_KEY"  # if set, the server refuses every call that lacks this key
 HOLD_VARIABLE = "SLIMERL_ENGINE_HOLD"  # while the file that it names exists, the server takes no device
-DECODE_KERNELS = "slimerl-decode-kernels"  # a flag of the server that SGLang never sees
+# Flags of the server that SGLang never sees.
+DECODE_KERNELS, ONE_ADAPTER = "slimerl-decode-kernels", "slimerl-one-adapter"
 
 type Json = dict[str, Any]
 type ParsedCalls = tuple[str, list[tuple[str, str]]]  # the text beside them; each one's name and arguments

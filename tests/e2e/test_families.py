@@ -48,7 +48,12 @@ def test_deepseek_from_an_fp8_checkpoint(tiny_model, tmp_path, name, query_rank)
 
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [("qwen3_5", "--colocate"), ("glm4", "--lora-target-modules v_proj gate_up_proj"), ("gpt_oss", "")],
+    [
+        ("qwen3_5", "--colocate"),
+        ("glm4", "--lora-target-modules v_proj gate_up_proj"),
+        ("gpt_oss", "--disable-decode-kernels"),
+        ("qwen2", "--rollout-num-gpus 2 --rollout-num-gpus-per-engine 2"),
+    ],
 )
 def test_an_engine_that_takes_the_adapter(tiny_model, tmp_path, family, flags):
     run = trained(tmp_path, f"{grpo(tiny_model(family), tmp_path)} {LORA} {flags}")

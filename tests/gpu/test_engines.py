@@ -50,7 +50,7 @@ def test_an_fp8_engine(tmp_path, family, layout):
     ("family", "layout"),
     [
         ("qwen3", "--colocate"),
-        ("qwen3", "--colocate --offload"),
+        ("qwen3", "--colocate --offload --disable-decode-kernels"),
         ("qwen3_moe", "--debug-single-gpu --rollout-num-gpus 1"),
     ],
     ids=["weights stay", "weights go", "not colocated"],
@@ -59,6 +59,14 @@ def test_an_engine_takes_each_adapter(tmp_path, family, layout):
     run = trained(tmp_path / "run", f"{grpo(model(tmp_path, family), tmp_path)} {JOB} {layout} {LORA}")
     assert "gets the adapter" in run.output
     assert ("its cache is freed between turns" in run.output) == (layout == "--colocate")
+    assert_in_step(run, 3, LARGEST_GAP)
+    assert_the_base_would_not_pass(run)
+
+
+def test_an_adapter_in_the_graphs_of_prefill(tmp_path):
+    job = JOB.replace("--sglang-disable-prefill-cuda-graph", "--sglang-cuda-graph-bs-prefill 64 256")
+    run = trained(tmp_path / "run", f"{grpo(model(tmp_path), tmp_path)} {job} --colocate {LORA}")
+    assert re.search("Prefill batch.*cuda graph: True", (tmp_path / "run/logs/engine-0.log").read_text())
     assert_in_step(run, 3, LARGEST_GAP)
     assert_the_base_would_not_pass(run)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from slimerl.plan.hardware import GIB, Hardware
-from slimerl.types.engine import DECODE_KERNELS
+from slimerl.types.engine import DECODE_KERNELS, ONE_ADAPTER
 from slimerl.types.errors import UsageError
 from tests import released, tiny
 from tests.plan.test_engines_and_ranks import QWEN3_1_7B, plan_for
@@ -41,6 +41,22 @@ def test_qwen3_8b_keeps_them_on_80_gb_with_responses_of_8192_tokens(tmp_path):
     config = json.loads((released.config_only(tmp_path, "qwen3-8B") / "config.json").read_text())
     plan = plan_for(config, "--lora-rank 32 --rollout-max-response-len 8192", card(79))
     assert plan.adapter.base_stays and not plan.warnings
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--ref-load other",
+        "--deterministic",
+        "--disable-decode-kernels",
+        "--sglang-lora-backend triton",
+        "--sglang-max-lora-rank 16",
+        "--sglang-max-loras-per-batch 2",
+    ],
+)
+def test_our_products_apply_an_adapter_that_fills_the_pool(flags):
+    assert (ONE_ADAPTER in engine_flags(plan_for(QWEN3_1_7B, f"--lora-rank 8 {flags}"))) == (not flags)
 
 
 def test_an_engine_holds_two_copies_of_the_adapter_through_the_trainers_turn():
