@@ -1,20 +1,39 @@
-"""Applies an engine's only adapter by plain matrix products.
+"""Keeps an engine's only adapter on the device where it arrives, and applies it by plain matrix products.
 
-SGLang's kernels let each token have its own adapter, and so give a decode step's few tokens to a few of the
-GPU's cores. Here the pool has one slot, of the adapter's rank, which holds zeros for the base model.
+SGLang is made for many adapters. It would copy each to the host, join and pin it there, and bring it back.
+And its kernels, in which each token may have its own, give a decode step to only a few of a GPU's cores.
+Here its pool has one slot, of the adapter's rank, which holds zeros for the base model.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from sglang.srt.layers.utils import get_layer_id
 from sglang.srt.lora.backend.lora_registry import LORA_SUPPORTED_BACKENDS, register_lora_backend
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import Tensor
+
+TAKE_ADAPTER = "sglang.srt.lora.lora.LoRAAdapter.initialize_weights_from_tensors"
 
 
 def register(name: str) -> None:
     """SGLang's back end of that name still prepares the batches."""
     register_lora_backend(name)(functools.partial(_extended, LORA_SUPPORTED_BACKENDS[name]))
+    HookRegistry.register(TAKE_ADAPTER, _take_adapter, HookType.REPLACE)
+    HookRegistry.apply_hooks()
+
+
+def _take_adapter(adapter: Any, tensors: dict[str, Tensor]) -> None:
+    """The trainer frees its bucket once we reply, so we copy what SGLang has not joined anew."""
+    for name, tensor in tensors.items():
+        adapter.layers[get_layer_id(name)].weights[name] = tensor
+    adapter._normalize_weights()
+    in_bucket = {tensor.data_ptr() for tensor in tensors.values()}
+    for layer in adapter.layers:
+        layer.weights |= {name: x.clone() for name, x in layer.weights.items() if x.data_ptr() in in_bucket}
+    torch.get_device_module().synchronize()
 
 
 def _extended(stock: Callable[[], type]) -> type:

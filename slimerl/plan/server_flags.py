@@ -76,7 +76,7 @@ def decode_flags(flags: Flags, device: Device, model: Architecture) -> Flags:
 
 def adapter_flags(ours: Flags, user: Flags) -> Flags:
     """Our products for one adapter need the pool that we ask for, and round by the batch's shape."""
-    own_choices = user.keys() & {"lora-backend", "max-lora-rank", "max-loras-per-batch"}
+    own_choices = user.keys() & {"lora-backend", "max-lora-rank", "max-loras-per-batch", "lora-paths"}
     applies = "enable-lora" in ours and not own_choices and not (ours | user).keys() & DETERMINISTIC
     return {ONE_ADAPTER: ()} if applies else {}
 

@@ -64,7 +64,7 @@ def test_an_engine_takes_each_adapter(tmp_path, family, layout):
 
 
 def test_an_adapter_in_the_graphs_of_prefill(tmp_path):
-    job = JOB.replace("--sglang-disable-prefill-cuda-graph", "--sglang-cuda-graph-bs-prefill 64 256")
+    job = JOB.replace("--sglang-disable-prefill-cuda-graph", "--sglang-cuda-graph-bs-prefill 4 32 64 128")
     run = trained(tmp_path / "run", f"{grpo(model(tmp_path), tmp_path)} {job} --colocate {LORA}")
     assert re.search("Prefill batch.*cuda graph: True", (tmp_path / "run/logs/engine-0.log").read_text())
     assert_in_step(run, 3, LARGEST_GAP)

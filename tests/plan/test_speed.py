@@ -53,6 +53,7 @@ def test_qwen3_8b_keeps_them_on_80_gb_with_responses_of_8192_tokens(tmp_path):
         "--sglang-lora-backend triton",
         "--sglang-max-lora-rank 16",
         "--sglang-max-loras-per-batch 2",
+        "--sglang-lora-paths another",
     ],
 )
 def test_our_products_apply_an_adapter_that_fills_the_pool(flags):

@@ -179,7 +179,7 @@ class EngineOptions(Options):
     rollout_external_engine_addrs: tuple[str, ...] = ()
     """host:port of running engines, used in place of our own. Their key is read from SLIMERL_ENGINE_KEY."""
     disable_decode_kernels: bool = False
-    """Decode with SGLang's own kernels, which read a shared prefix again for each request."""
+    """Use SGLang's own kernels, which read a shared prefix for each request and are slower with LoRA."""
     sglang_server_concurrency: Positive = 512
     """Requests in flight on one engine."""
     sglang_config: PathText | None = None

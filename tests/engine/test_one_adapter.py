@@ -22,7 +22,7 @@ def _without_and_with_the_hook():
     from sglang.srt.lora.lora import LoRAAdapter
     from sglang.srt.lora.lora_config import LoRAConfig
 
-    from slimerl_sglang.weight_hooks import follow_updates
+    from slimerl_sglang.one_adapter import register
 
     def taken(bucket):
         config = LoRAConfig.from_dict(LoraPlan(2, 2, MODULES, 0, False).peft_config(list(MODULES)))
@@ -32,7 +32,7 @@ def _without_and_with_the_hook():
 
     bucket = torch.arange(4.0 * len(NAMES)).view(-1, 2, 2)
     stock = taken(bucket.clone())
-    follow_updates("qwen3")
+    register("torch_native")
     ours = taken(bucket)
     bucket.zero_()
     return [[{name: x.tolist() for name, x in layer.items()} for layer in each] for each in (stock, ours)]
