@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.contenders import Slimerl
-from benchmarks.workloads import in_own_process, model, samples_of
+from benchmarks.workloads import model, samples_of
+from tests.own_process import in_own_process
 
 MOST_UNDER, MOST_OVER = 0.03, 0.10
 RECOMPUTE, LORA, FP8 = "--recompute-granularity full", "--lora-rank 32", "--fp8-format hybrid"

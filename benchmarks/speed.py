@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import step, training
-from benchmarks.workloads import in_own_process, lengths, model
+from benchmarks.workloads import lengths, model
 from slimerl.plan.hardware import this_node
+from tests.own_process import in_own_process
 
 RESULTS = Path("runs/benchmarks")
 PARTS: dict[str, Callable[[], dict[str, Any]]] = {

@@ -1,15 +1,13 @@
 """The models and the batches that the speed targets are stated for."""
 
 import json
-import multiprocessing
 import random
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from slimerl import Sample
 from tests import released
+from tests.own_process import in_own_process
 
 MODEL = "qwen3-1.7B"
 VOCAB = released.MODELS[MODEL][1]["vocab_size"]
@@ -68,12 +66,6 @@ def _write_model(folder: Path, name: str, overrides: dict[str, int]) -> None:
 
     with torch.device("cuda"):
         released.model(folder, name, **overrides)
-
-
-def in_own_process(function: Any, *args: Any) -> Any:
-    """So that this process holds no GPU memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def read_metrics(run_dir: Path, axis: str) -> list[dict[str, float]]:

@@ -1,16 +1,15 @@
 """SGLang's own checks take the flags that a Plan gives each family, when torch reports a GPU."""
 
 import json
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from slimerl.plan.server_flags import as_argv
 from slimerl.types.engine import DECODE_KERNELS
+from tests.own_process import in_own_process
 from tests.plan.test_engines_and_ranks import plan_for
 
 pytestmark = pytest.mark.slow
@@ -42,6 +41,5 @@ def test_the_back_ends_for_prefill_and_decode_on_hopper(tiny_model):
         (engine,) = plan_for(json.loads((model / "config.json").read_text())).generation.engines
         flags = {name: words for name, words in engine.server_flags.items() if name != DECODE_KERNELS}
         launches.append(["--model-path", str(model), *as_argv(flags)])
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        chosen = pool.submit(_attention_backends, launches).result()
+    chosen = in_own_process(_attention_backends, launches)
     assert chosen == [("fa3", "triton")] * 4 + [("fa3", "fa3")] * 2 + [("triton", "triton")]

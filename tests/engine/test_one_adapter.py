@@ -1,12 +1,11 @@
 """With our hook, an engine holds the adapter that SGLang would, and nothing of the trainer's bucket."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
 import torch
 
 from slimerl.plan.plan import LoraPlan
+from tests.own_process import in_own_process
 
 MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 LAYERS = (MODULES, ("in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z", "out_proj", "gate_up_proj"))
@@ -39,6 +38,5 @@ def _without_and_with_the_hook():
 
 
 def test_the_adapter_outlives_its_bucket():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        stock, ours = pool.submit(_without_and_with_the_hook).result()
+    stock, ours = in_own_process(_without_and_with_the_hook)
     assert ours == stock and list(map(len, ours)) == [8, 6]
