@@ -36,6 +36,7 @@ class PackedBatch:
         self.sequences = sequences
         self.device = device
         self.parallel = plan.parallel
+        self.window = model.sliding_window
         block = FLEX_BLOCK if device.type == "cuda" else plan.parallel.tensor_model_parallel_size
         ranks = plan.parallel.context_parallel_size
 
@@ -151,8 +152,11 @@ class PackedBatch:
     def counts(self) -> dict[str, int]:
         """Count the work that is really done, without the padding."""
         used = self.tree.used
-        attended = int(self.tree.positions[:used].sum()) + used
-        return {"tokens": used, "attended": attended, "loss_tokens": len(self.nodes)}
+        keys = self.tree.positions[:used] + 1
+        counts = {"tokens": used, "attended": int(keys.sum()), "loss_tokens": len(self.nodes)}
+        if self.window:
+            counts["past_window"] = int((keys - self.window).clip(0).sum())
+        return counts
 
     def _tree_params(self, model: Architecture, plan: TrainerPlan, rope: Rope) -> TreeParams:
         """Return what the layers must know of the tree."""

@@ -31,6 +31,7 @@ RESERVED_METRICS = {
     "skipped",
     "tokens",
     "attended",
+    "past_window",
     "loss_tokens",
     NOT_FINITE,
 }

@@ -34,6 +34,11 @@ class DeltaNet:
         values = self.value_heads * self.value_dim
         return keys, keys, values, values, self.value_heads, self.value_heads
 
+    @property
+    def state_products(self) -> int:
+        """The multiplications for a token: it reads the state by its key and its query, and writes it."""
+        return 3 * self.value_heads * self.key_dim * self.value_dim
+
 
 @dataclass(frozen=True)
 class Latent:
@@ -217,10 +222,18 @@ class Architecture:
         """The feed-forward units that a token passes in one layer, without a shared expert's."""
         return self.experts_per_token * self.expert_ffn if self.experts else self.ffn
 
-    def forward_flops(self, tokens: int, attended: int, loss_tokens: int) -> int:
-        """Return the FLOPs of a forward pass. `attended` counts the pairs of a query and a key."""
+    def forward_flops(self, tokens: int, attended: int, loss_tokens: int, past_window: int = 0) -> int:
+        """Return the FLOPs of a forward pass, without routers, convolutions and elementwise work.
+
+        `attended` counts the pairs of a query and a key, and `past_window` those of them that a layer with
+        a window does not see.
+        """
         linear = self._dense_parameters + self.expert_layers * 3 * self.hidden * self.active_ffn
-        attention = self.attention_layers * self.heads * (self.head_dim + self.value_dim) * attended
+        if self.delta_net:
+            linear += (self.layers - self.attention_layers) * self.delta_net.state_products
+        windowed_layers = sum(count for spec, count in self.layer_counts.items() if spec.window)
+        pairs = self.attention_layers * attended - windowed_layers * past_window
+        attention = self.heads * (self.head_dim + self.value_dim) * pairs
         return 2 * (linear * tokens + attention + self.hidden * self.vocab * loss_tokens)
 
     def differences(self, other: "Architecture") -> Iterator[tuple[str, Any, Any]]:

@@ -26,7 +26,8 @@ class PassMeter:
         tokens = int(result.sums.pop("tokens", 0))
         attended = int(result.sums.pop("attended", 0))
         loss_tokens = int(result.sums.pop("loss_tokens", 0))
-        flops = self.model.forward_flops(tokens, attended, loss_tokens)
+        past_window = int(result.sums.pop("past_window", 0))
+        flops = self.model.forward_flops(tokens, attended, loss_tokens, past_window)
         if backward:
             flops *= 3  # a backward pass costs two forward passes
         self.seconds[phase] += seconds

@@ -133,6 +133,26 @@ def test_the_parameter_count_is_that_of_the_checkpoint(tiny_model, family):
     assert read_architecture(tiny_model(family)).parameters == sum(x.numel() for x in matrices)
 
 
+@pytest.mark.e2e
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_token_costs_two_flops_for_each_weight_that_it_passes(tiny_model, family):
+    model = read_architecture(tiny_model(family))
+    products = 0
+    for name, tensor in oracle.tensors(tiny_model(family)).items():
+        if tensor.ndim > 1 and not re.search(r"visual|conv1d|_bias|embed|lm_head|gate\.|router", name):
+            products += tensor.numel() * (
+                model.experts_per_token / model.experts if ".experts." in name else 1
+            )
+        if name.endswith("linear_attn.A_log"):  # each head reads its state twice, and writes it
+            products += (
+                3
+                * len(tensor)
+                * tiny.DELTA_NET["linear_key_head_dim"]
+                * tiny.DELTA_NET["linear_value_head_dim"]
+            )
+    assert model.forward_flops(tokens=1, attended=0, loss_tokens=0) == pytest.approx(2 * products)
+
+
 @pytest.mark.parametrize(
     ("quirk", "families"),
     [

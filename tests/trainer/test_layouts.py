@@ -2,9 +2,11 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 
+from slimerl.config.hub import read_architecture
 from testkit import oracle, ranks, tiny
 from testkit.ranks import CP, EP, PP, TP
 
@@ -76,6 +78,19 @@ def test_a_delta_net_hands_its_state_across_chunks_and_forks(tiny_model, tmp_pat
     assert step["train/grad_norm"] == pytest.approx(norms[0], rel=1e-4)
     assert oracle.weight_error(trained, tmp_path) < 1e-4
     assert step["perf/tokens_saved_ratio"] > 0.7
+
+
+def test_the_flops_count_only_the_keys_in_a_window(tiny_model):
+    samples = [replace(sample, loss_mask=None) for sample in oracle.rollout(0, sizes=[3], prompt=20)]
+    model = tiny_model("mistral")
+    (step,) = ranks.train(model, "--disable-prefix-sharing", [samples])
+    keys = [min(place, 12) for sample in samples for place in range(1, len(sample.tokens))]
+    expected = read_architecture(model).forward_flops(
+        tokens=len(keys), attended=sum(keys), loss_tokens=sum(sample.response_length for sample in samples)
+    )
+    assert 1e12 * step["perf/actor_train_tflops"] * step["perf/actor_train_time"] == pytest.approx(
+        3 * expected
+    )
 
 
 def test_uneven_stages(tiny_model, tmp_path):
