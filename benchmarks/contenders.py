@@ -47,6 +47,7 @@ class Slimerl:
         return {
             "size": tokens,
             "tflop": metrics["perf/actor_train_tflops"] * metrics["perf/actor_train_time"],
+            "trainer seconds": metrics["perf/actor_train_time"],
             "peak": metrics["memory/gpu_peak_gib"],
             "estimate": estimate.peak / GIB,
         }

@@ -43,9 +43,9 @@ def ours(model: Path) -> Results:
     update = Slimerl(model)
     for workload in WORKLOADS:
         update(samples(workload, groups=4, seed=1))
-    graphs_before = _compiled_graphs()
+    graphs_before = compiled_graphs()
     results: Results = {workload: timed(update, samples(workload)) for workload in WORKLOADS}
-    results["compilations"] = _compiled_graphs() - graphs_before
+    results["compilations"] = compiled_graphs() - graphs_before
     results["peak at 8192"] = timed(update, samples("flat", groups=2), tokens=8192)["peak"]
     results["kernels"] = _kernel_seconds(update, samples("math", groups=FEW_GROUPS))
     return results
@@ -119,7 +119,8 @@ def experts_of_peer(model: Path) -> Results:
     return peer(model, EXPERT_WORKLOADS)
 
 
-def _compiled_graphs() -> int:
+def compiled_graphs() -> int:
+    """Count the graphs that torch has compiled in this process."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 

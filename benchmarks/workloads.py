@@ -67,19 +67,19 @@ def samples(workload: str, groups: int = GROUPS, seed: int = 0) -> list[Sample]:
     return samples_of(lengths(workload, groups, seed), seed)
 
 
-def samples_of(groups: list[GroupLengths], seed: int = 0) -> list[Sample]:
+def samples_of(groups: list[GroupLengths], seed: int = 0, vocab: int = VOCAB) -> list[Sample]:
     """Return samples of random tokens. No group has equal rewards, and no prompt of one token is shared."""
     rng = random.Random(seed)
     batch: list[Sample] = []
     for group_index, group in enumerate(groups):
-        shared_prompt = rng.choices(range(VOCAB), k=group.prompt)
+        shared_prompt = rng.choices(range(vocab), k=group.prompt)
         for place, length in enumerate(group.responses):
             index = len(batch)
             prompt = shared_prompt if group.prompt > 1 else [index]
             sample = Sample(
                 group_index=group_index,
                 index=index,
-                tokens=prompt + rng.choices(range(VOCAB), k=length),
+                tokens=prompt + rng.choices(range(vocab), k=length),
                 response_length=length,
                 reward=float(place % 2),
             )
