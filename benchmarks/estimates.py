@@ -19,7 +19,7 @@ from slimerl.plan.search import Search
 from testkit import released
 
 TOLERANCE = 0.25
-STEPS = 3  # of a measured job; the first compiles, and the faster of the others counts
+STEPS = 2  # of a measured job; the first compiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +109,7 @@ def measure(job: Job) -> Seconds:
     """Run the job through train.py. Every step has the same lengths, and other prompts."""
     flags = f"--rollout-batch-size {job.groups} --num-rollout {STEPS} {job.flags}"
     run = step.train(workloads.model(job.model, job.layers), job.lengths * STEPS, flags)
-    figures = min(map(step.figures, run.steps[1:]), key=lambda figures: figures["step"])
+    figures = step.figures(run.steps[-1])
     return Seconds(step=figures["step"], generation=figures["rollout"], training=figures["train"])
 
 

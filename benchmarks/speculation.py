@@ -81,7 +81,8 @@ def long_with_recorded_text() -> step.Results:
 
 
 def _long_step(flags: str, variables: dict[str, str]) -> step.Results:
-    groups = lengths("agent", seed=1) + lengths("long")  # the first step compiles
+    # The first step compiles flex attention for `agent`, and cuDNN's for `math`.
+    groups = lengths("agent", GROUPS // 2, seed=1) + lengths("math", GROUPS // 2, seed=1) + lengths("long")
     run = step.train(
         workloads.model(), groups, f"--rollout-batch-size {GROUPS} --num-rollout 2 {flags}", variables
     )
@@ -89,8 +90,9 @@ def _long_step(flags: str, variables: dict[str, str]) -> step.Results:
 
 
 def _recorded_groups() -> list[replayed_text.RecordedGroup]:
+    """Return the text of the rollouts under `auto`, and then of those under `off`, in case it runs out."""
     groups = []
-    for dump in sorted(RECORDED.glob("auto-*.pt")):
+    for dump in sorted(RECORDED.glob("*.pt")):
         for samples in itertools.batched(load_dump(dump), GROUP_SIZE):
             groups.append([sample.tokens[-sample.response_length :] for sample in samples])
     return groups

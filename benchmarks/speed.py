@@ -87,6 +87,11 @@ def long_answers() -> float:
     return kept("long-answers")["auto"]["tokens a second"] / kept("long-answers")["off"]["tokens a second"]
 
 
+def cost_of_unused_speculation() -> float:
+    """Return how many times longer `long` generates under `auto` than under `off`."""
+    return kept("steps")["long"]["rollout"] / kept("long-without")["rollout"]
+
+
 def experts(workload: str) -> float:
     """Return how many times faster than the peer we update a model with experts."""
     return kept("experts-peer")[workload]["seconds"] / kept("experts")[workload]["seconds"]
@@ -118,9 +123,7 @@ ROWS = [
     Row("a whole `agent` step, in seconds", "5.66 on an H200", lambda: whole_step("agent")),
     Row("a whole `math` step", "", lambda: whole_step("math")),
     Row("a whole `long` step", "43.4 on an H200", lambda: whole_step("long")),
-    Row(
-        "its time, against --speculate off", "1.02", lambda: whole_step("long") / kept("long-without")["step"]
-    ),
+    Row("the time of its generation, against --speculate off", "1.02 at most", cost_of_unused_speculation),
     Row("simulated: with recorded text", "34.1 on an H200", lambda: kept("long-recorded")["bf16"]["step"]),
     Row("simulated: the same in FP8", "28.9 on an H200", lambda: kept("long-recorded")["fp8"]["step"]),
     Row("generation of long answers with real weights, against --speculate off", "1.35 times", long_answers),
