@@ -67,9 +67,10 @@ def serve(argv: list[str]) -> None:
     from sglang.srt.utils import kill_process_tree
 
     if PINNED:
-        from slimerl_sglang import batch_route
+        from slimerl_sglang import batch_route, prefill_graphs
 
         batch_route.register(app)
+        prefill_graphs.register()
     gc.freeze()
     gc.set_threshold(OBJECTS_PER_COLLECTION)
     gc.enable()

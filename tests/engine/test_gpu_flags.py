@@ -34,10 +34,13 @@ TWO_RANKS = (
 )
 
 
-def _attention_backends(launches):
+def _resolved(launches):
+    """Return each launch's attention back ends, and the sizes of the first one's prefill graphs."""
     import torch
     from sglang.srt import server_args
     from sglang.srt.models import registry  # noqa: F401 (later, it would load CUDA kernels)
+
+    from slimerl_sglang import prefill_graphs
 
     card = SimpleNamespace(major=9, minor=0, total_memory=80 << 30, name="H100", multi_processor_count=132)
     torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
@@ -48,7 +51,9 @@ def _attention_backends(launches):
         if type(each).__name__ == "_lru_cache_wrapper":
             each.cache_clear()
     os.environ["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
-    return [server_args.prepare_server_args(argv).get_attention_backends() for argv in launches]
+    prefill_graphs.register()
+    settings = [server_args.prepare_server_args(argv) for argv in launches]
+    return [each.get_attention_backends() for each in settings], settings[0].cuda_graph_config.prefill.bs
 
 
 def _launch(model, flags="", ranks=1):
@@ -60,12 +65,14 @@ def _launch(model, flags="", ranks=1):
     return ["--model-path", str(model), "--tp-size", str(ranks), *as_argv(sglangs)]
 
 
-def test_the_back_ends_for_prefill_and_decode_on_hopper(tiny_model):
+def test_the_back_ends_and_the_prefill_graphs_on_hopper(tiny_model):
     launches = []
     for family in FAMILIES:
         sizes = {} if family in ("glm4_moe_lite", "deepseek_v3") else {"head_dim": 64}
         launches.append(_launch(tiny_model(family, **sizes)))
     launches += [_launch(tiny_model("qwen3_moe", head_dim=64), flags, ranks=2) for flags in TWO_RANKS]
-    chosen = in_own_process(_attention_backends, launches)
+    chosen, prefill_sizes = in_own_process(_resolved, launches)
     by_family = [("fa3", "triton")] * 7 + [("fa3", "fa3")] * 2 + [("triton", "triton")]
     assert chosen == by_family + [("fa3", "triton")] * len(TWO_RANKS)
+    assert len(prefill_sizes) == 20
+    assert (prefill_sizes[0], prefill_sizes[-1]) == (2, 8192)
