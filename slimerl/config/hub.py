@@ -24,14 +24,33 @@ def local_folder(checkpoint: str, weights: bool = True) -> Path:
         return folder.resolve()
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", checkpoint):
         raise UsageError(f"the checkpoint folder {checkpoint} does not exist")
-    from huggingface_hub import snapshot_download  # slow to import
+    folder = _download(checkpoint, SMALL_FILES, show_progress=False)
+    if weights and not _has_all_weights(folder):
+        folder = _download(checkpoint, SMALL_FILES + WEIGHT_FILES, show_progress=True)
+    return folder
 
-    patterns = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
+
+def _download(name: str, patterns: list[str], show_progress: bool) -> Path:
+    """Fetch a hub model's files. The hub's client would draw its bars even if it has nothing to fetch."""
+    from huggingface_hub import snapshot_download  # slow to import
+    from huggingface_hub.utils import tqdm
+
+    class HiddenBar(tqdm):
+        def __init__(self, *args: Any, **keywords: Any) -> None:
+            super().__init__(*args, **keywords | {"disable": True})
+
+    bar = None if show_progress else HiddenBar
     try:
-        return Path(snapshot_download(checkpoint, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=bar))
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
-        raise UsageError(f"{checkpoint} is not a folder, and the hub did not provide it: {cause}") from error
+        raise UsageError(f"{name} is not a folder, and the hub did not provide it: {cause}") from error
+
+
+def _has_all_weights(folder: Path) -> bool:
+    if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
+        return False
+    return all(file.exists() for file in weight_files(folder))
 
 
 def is_adapter(folder: Path) -> bool:
