@@ -223,12 +223,15 @@ def run(argv: list[str] | None = None) -> NoReturn:
 
 
 def _choose_command(first_word: list[str]) -> Callable[[list[str]], None]:
-    """Return the subcommand that the first word names. For --help, --version or any other word, exit."""
+    """Return the subcommand that the first word names. If it names none, as with --help, exit."""
     parser = argparse.ArgumentParser("slimerl", description="Reinforcement learning for language models.")
     parser.add_argument("--version", action="version", version=f"slimerl {__version__}")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         subcommands.add_parser(name, help=command.__doc__).set_defaults(command=command)
+    if not first_word:
+        parser.print_help()
+        sys.exit(STATUS_REFUSED)
     return parser.parse_args(first_word).command
 
 

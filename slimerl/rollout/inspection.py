@@ -37,7 +37,7 @@ def show_dump(path: Path, tokenizer_path: str | None = None, groups: int = 4) ->
     console.print(_plain(f"{path}: {_overview(all_groups, key)}", "bold"))
     has_masked_tokens = any(sample.effective_response_length < sample.response_length for sample in samples)
     if tokenizer is None and has_masked_tokens:
-        console.print(_plain("Give a tokenizer to see which tokens are masked.", "dim"))
+        console.print(_plain("Give --hf-checkpoint to see which tokens are masked.", "dim"))
     for position, group in enumerate(all_groups[:groups]):
         _print_group(console, position, transcribe(group, tokenizer, key, CHARACTERS))
     if len(all_groups) > groups:

@@ -166,3 +166,10 @@ def test_the_command_runs_from_a_checkout_that_is_not_installed(monkeypatch, cap
     with pytest.raises(SystemExit):
         cli.main(["--version"])
     assert re.fullmatch(r"slimerl \d+\.\d+\.\d+\n", capsys.readouterr().out)
+
+
+def test_the_command_alone_lists_its_subcommands(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([])
+    printed = capsys.readouterr().out
+    assert [name for name in cli.COMMANDS if name not in printed] == []

@@ -46,6 +46,8 @@ def test_a_tokenizer_shows_the_masked_tokens(tmp_path, capsys):
         "no reward, completed, 6 of 8 tokens trained",
         "call⟦=4⟧.<eos>",
     ]
+    show_dump(tmp_path / "0.pt")
+    assert "Give --hf-checkpoint" in capsys.readouterr().out
 
 
 def test_what_is_not_a_dump_is_refused(tmp_path):
