@@ -3,11 +3,12 @@
 #   DATA=math.jsonl scripts/recipes/one-gpu.sh [more flags, which win]
 set -euo pipefail
 ROOT=$(cd "$(dirname "$0")/../.." && pwd)
+PYTHON=${PYTHON:-$(command -v "$ROOT/.venv/bin/python" || echo python)}
 source "$ROOT/scripts/models/qwen3-1.7B.sh"
 : "${DATA:?set DATA to a JSONL or Parquet file with the columns prompt and label}"
 OUT=${OUT:-runs/qwen3-1.7B}
 
-exec "${PYTHON:-python}" "$ROOT/train.py" "${MODEL_ARGS[@]}" \
+exec "$PYTHON" "$ROOT/train.py" "${MODEL_ARGS[@]}" \
     --hf-checkpoint "${MODEL:-Qwen/Qwen3-1.7B}" \
     --run-dir "$OUT" --load "$OUT/checkpoints" --save "$OUT/checkpoints" --save-hf "$OUT/model" \
     --save-interval 20 --keep-last-checkpoints 2 \
