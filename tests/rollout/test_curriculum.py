@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 import slimerl
+from slimerl import Sample
 from slimerl.launch.keywords import sort_keywords
 from slimerl.loops import synchronous
 from slimerl.loops.run import drive
 from testkit.stack import in_a_loop
 
 PAGE = Path(__file__).parents[2] / "docs/how-to/curriculum.md"
-SCHEDULE, SKIPPING = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+TASK, SCHEDULE, SKIPPING = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 ROWS = [{"input": f"This is row {row:05}:", "label": row} for row in range(4)]
 
 
@@ -34,11 +35,23 @@ def trained(stack, monkeypatch):
                 await drive(run.parts, synchronous.train)
 
         monkeypatch.setattr(slimerl, "train", train)
-        given = {"easy_rows": ROWS, "hard_rows": ROWS, "options": {}}
+        given = {"easy_rows": ROWS, "hard_rows": ROWS, "options": {}, "slimerl": slimerl}
         exec(code, given | {"reward": lambda sample: float(sample.label < 2)})
         return steps
 
     return run_example
+
+
+def test_the_task_passes_a_dry_run(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(TASK, names)
+    assert names["reward"](Sample(response=" 12\n3 +", label=12)) == 1
+    assert names["reward"](Sample(response=" 12", label=1)) == 0
+    assert names["reward"](Sample(response=" ?", label=1)) == 0
+    names["options"] |= {"hf_checkpoint": str(tiny_model()), "dry_run": True}
+    exec(SCHEDULE, names)
+    exec(SKIPPING, names)
 
 
 def test_the_share_of_hard_prompts_grows(trained):
