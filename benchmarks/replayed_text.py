@@ -72,7 +72,7 @@ class Replay:
         self._text_of_request: dict[str, int] = {}
         self._text_of_slot = torch.empty(0)
 
-    def assign_texts(self, forward: Callable[..., Any], worker: Any, batch: Any) -> Any:
+    def assign_texts(self, forward: Callable[..., Any], worker: Any, batch: Any, **options: Any) -> Any:
         if not len(self._text_of_slot):
             slots = len(batch.req_to_token_pool.req_to_token)
             self._text_of_slot = torch.full((slots,), -1, device=batch.device)
@@ -80,14 +80,14 @@ class Replay:
         if batch.forward_mode.is_extend():
             texts = torch.tensor([self._text_of(request) for request in batch.reqs])
             self._text_of_slot[batch.req_pool_indices] = texts.to(batch.device, non_blocking=True)
-        return forward(worker, batch)
+        return forward(worker, batch, **options)
 
     def raise_logits(self, runner: Any, output: Any, batch: Any) -> None:
         texts = self._text_of_slot[batch.req_pool_indices]
         tokens = self._texts[texts, batch.seq_lens.clamp(max=self._texts.shape[1] - 1)]
-        output.next_token_logits.scatter_add_(
-            1, tokens[:, None], torch.where(texts < 0, 0.0, CERTAIN)[:, None]
-        )
+        logits = output.next_token_logits
+        raised_by = torch.where(texts < 0, 0.0, CERTAIN).to(logits.dtype)
+        logits.scatter_add_(1, tokens[:, None], raised_by[:, None])
 
     def _text_of(self, request: Any) -> int:
         if request.rid not in self._text_of_request:  # a retracted request is prefilled again
