@@ -71,13 +71,13 @@ def server_flags(user: Flags, device: Device, context: int, model: Architecture,
     elif model.quirks.engine_fusion_drops_deepstack:  # SGLang turns it on by itself under TP
         flags["enforce-disable-flashinfer-allreduce-fusion"] = ()
     flags |= model.quirks.engine_flags | ours | user
-    if model.implied_fields:
-        flags[OVERRIDES] = (json.dumps(model.implied_fields | _overridden_fields(flags)),)
+    if fields := model.implied_fields | _overridden_fields(ours) | _overridden_fields(user):
+        flags[OVERRIDES] = (json.dumps(fields),)
     return flags
 
 
 def _overridden_fields(flags: Flags) -> dict[str, object]:
-    """Return the fields of config.json that these flags already override."""
+    """Return the fields of config.json that these flags override."""
     text = " ".join(flags.get(OVERRIDES, ("{}",)))
     try:
         return dict(json.loads(text))

@@ -7,7 +7,7 @@ import yaml
 
 from slimerl.types.errors import UsageError
 from testkit import tiny
-from tests.plan.helpers import EXTERNAL, machines, plan_for, plan_of
+from tests.plan.helpers import EXTERNAL, QWEN3_1_7B, machines, plan_for, plan_of
 
 LORA, KL = "--lora-rank 4", "--use-kl-loss --kl-loss-coef 0.1"
 
@@ -140,3 +140,13 @@ def test_an_int4_checkpoint_cannot_be_its_own_draft():
     config = {"model_type": "glm4_moe", "quantization_config": tiny.int4_config()} | tiny.settings("glm4_moe")
     with pytest.raises(UsageError, match="an INT4 checkpoint cannot draft"):
         plan_for(config, "--sglang-speculative-algorithm EAGLE")
+
+
+@pytest.mark.parametrize(("flags", "method"), [("", None), ("--sglang-quantization fp8", "fp8")])
+def test_a_users_overrides_leave_the_engines_quantisation_as_planned(flags, method):
+    config = QWEN3_1_7B | {"quantization_config": tiny.int4_config()}
+    flags += ' --sglang-json-model-override-args {"max_position_embeddings":65536}'
+    (engine,) = plan_for(config, flags).generation.engines
+    told = json.loads(*engine.server_flags["json-model-override-args"])
+    assert told["max_position_embeddings"] == 65536
+    assert (told["quantization_config"] or {}).get("quant_method") == method
