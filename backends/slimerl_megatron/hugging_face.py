@@ -228,6 +228,7 @@ def _copy_settings(setup: TrainerSetup, folder: Path) -> None:
     config = json.loads((source / "config.json").read_bytes()) | setup.plan.model.implied_fields
     for part in (config, config.get("text_config", {})):
         part.pop("quantization_config", None)
+        part.pop("auto_map", None)  # under trust_remote_code, loaders would look for code that is not copied
         if part.pop("torch_dtype", None) or "dtype" in part:
             part["dtype"] = dtype
     _write_json(folder / "config.json", config | {"dtype": dtype})

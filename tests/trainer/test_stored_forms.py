@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoConfig
 
 from slimerl.types.errors import UsageError
 from slimerl_megatron.stored_tensors import open_tensors
@@ -58,9 +59,11 @@ def test_transposed_experts_load_either_way_and_are_exported_as_released(tiny_mo
 def test_fp8_loads_with_partial_blocks_and_slices_that_start_inside_one(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model("deepseek_v3"), tmp_path / "model")
     meant = tiny.quantise(model)
+    tiny.edit_config(model, auto_map={"AutoConfig": "configuration_deepseek.DeepseekV3Config"})  # as released
     ranks.train(model, f"{TP} {EP}", [], tmp_path / "export")
     assert_same(tmp_path / "export", meant)
-    assert "quantization_config" not in json.loads((tmp_path / "export/config.json").read_text())
+    exported = AutoConfig.from_pretrained(tmp_path / "export", trust_remote_code=True)
+    assert not hasattr(exported, "quantization_config")
     save_file(
         {k: x for k, x in oracle.tensors(model).items() if "o_proj.weight_scale" not in k},
         model / "model.safetensors",
