@@ -107,6 +107,11 @@ def test_other_forms_of_int4_are_refused_by_name(settings, named):
         describe(tiny.SIZES | QWEN2 | {"quantization_config": settings})
 
 
+def test_int4_as_older_releases_of_compressed_tensors_saved_it():
+    settings = tiny.int4_config() | {"quantization_status": "frozen"}
+    assert describe(tiny.SIZES | QWEN2 | {"quantization_config": settings}).quantised == "int4"
+
+
 @pytest.mark.parametrize(
     ("config", "reason"),
     [

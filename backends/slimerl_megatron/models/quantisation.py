@@ -7,7 +7,10 @@ from slimerl_megatron.models.family import ConfigJson
 
 PACKED = "pack-quantized"
 # What each setting of compressed-tensors may be. None stands for one that is left out.
-CHECKPOINT = {"format": (PACKED,), "quantization_status": (None, "compressed")}
+CHECKPOINT = {
+    "format": (PACKED,),
+    "quantization_status": (None, "compressed", "frozen"),  # older releases save packed weights as "frozen"
+}
 GROUP = {"format": (None, PACKED), "input_activations": (None,), "output_activations": (None,)}
 WEIGHTS = {
     "num_bits": (4,),
