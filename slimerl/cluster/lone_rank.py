@@ -8,18 +8,17 @@ import multiprocessing
 import os
 import pickle
 import pkgutil
-import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any
 
 import cloudpickle
 
 from slimerl.plan.plan import ON_A_CPU
 from slimerl.system.interpreter import start_interpreter
-from slimerl.system.signals import handling
-from slimerl.types.errors import SlimerlError, Terminated
+from slimerl.system.signals import raising_at_sigterm
+from slimerl.types.errors import SlimerlError
 
 VARIABLES = ON_A_CPU | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
 
@@ -31,7 +30,7 @@ def call_on_a_lone_rank(function: str, *args: Any, seconds: float) -> None:
     with theirs:
         process = start_interpreter(__name__, [theirs.fileno()], threads | dict(os.environ) | VARIABLES)
     try:
-        with handling(signal.SIGTERM, _raise_terminated):  # or else the process would outlive this one
+        with raising_at_sigterm():  # or else the process would outlive this one
             ours.send_bytes(cloudpickle.dumps((function, args)))
             has_answered = ours.poll(seconds)
         if not has_answered:
@@ -47,10 +46,6 @@ def call_on_a_lone_rank(function: str, *args: Any, seconds: float) -> None:
         process.wait()
     if error:
         raise error
-
-
-def _raise_terminated() -> NoReturn:
-    raise Terminated("stopped by SIGTERM")
 
 
 def serve(descriptor: int) -> None:

@@ -27,6 +27,7 @@ from slimerl.plan.hardware import this_machine
 from slimerl.plan.plan import dtype_on
 from slimerl.system.concurrency import exits_as_errors
 from slimerl.system.files import writing
+from slimerl.system.signals import raising_at_sigterm
 from slimerl.tracking.history import read_history
 from slimerl.tracking.run_folder import RESULTS
 from slimerl.tracking.tracker import holds_a_run
@@ -149,7 +150,7 @@ def _launch_on_an_export(stored: StoredModel, config: Config, objects: Objects, 
     with writing(run_dir):
         run_dir.mkdir(parents=True, exist_ok=True)
         temporary = tempfile.TemporaryDirectory(prefix=".weights-", dir=run_dir)
-    with temporary as folder:
+    with raising_at_sigterm(), temporary as folder:
         device = config.cluster.device or this_machine().default_device
         export_model(stored, Path(folder), dtype=dtype_on(device), seconds=config.faults.trainer_timeout)
         objects = replace(objects, exported_from=str(stored.folder))

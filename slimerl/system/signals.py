@@ -4,6 +4,9 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from slimerl.types.errors import Terminated
 
 
 def on_main_thread() -> bool:
@@ -28,3 +31,12 @@ def handling(number: signal.Signals, handler: Callable[[], object]) -> Iterator[
         if on_main_thread():
             signal.signal(number, lambda *_: handler())
         yield
+
+
+def raising_at_sigterm() -> contextlib.AbstractContextManager[None]:
+    """Raise Terminated at SIGTERM, which would otherwise end the process before anything is cleaned up."""
+    return handling(signal.SIGTERM, _raise_terminated)
+
+
+def _raise_terminated() -> NoReturn:
+    raise Terminated("stopped by SIGTERM")

@@ -34,7 +34,7 @@ class WorkerDied(SlimerlError):
 
 
 class Terminated(SlimerlError):
-    """SIGTERM ended the run, after a save. The command exits with status 143."""
+    """SIGTERM ended the command, after any save that was due. It exits with status 143."""
 
 
 class EnginesFailed(SlimerlError):

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
 import slimerl
 from slimerl.data.dumps import load_dump
+from slimerl.launch import score_model
+from slimerl.types.errors import Terminated
 from testkit import oracle, tiny
 from tests.e2e import harness
 
@@ -28,6 +31,14 @@ def test_what_would_give_a_wrong_score_or_lose_records_is_refused(folder, tmp_pa
     (tmp_path / "options.json").write_text(json.dumps(trained))
     with pytest.raises(slimerl.UsageError, match="is a training run's"):
         slimerl.evaluate(model, run_dir=tmp_path, **options)
+
+
+def test_a_sigterm_before_the_job_starts_leaves_no_export(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(score_model, "export_model", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    options = {"eval_prompt_data": folder / "prompts.jsonl", "rm_type": "random", "device": "cpu"}
+    with pytest.raises(Terminated):
+        slimerl.evaluate(CHECKPOINT, hf_checkpoint=folder / "model", run_dir=tmp_path / "run", **options)
+    assert not list(tmp_path.glob("run/.weights-*"))
 
 
 def test_a_training_jobs_flags_start_no_trainer(folder, capsys):

@@ -29,6 +29,7 @@ from slimerl.plan.plan import Plan, ProcessSettings, Reservation, dtype_on
 from slimerl.sandbox import SandboxError, check_sandbox
 from slimerl.system.files import writing
 from slimerl.system.secrets import remember_options
+from slimerl.system.signals import raising_at_sigterm
 from slimerl.tracking import console
 from slimerl.types.errors import UsageError, log
 
@@ -88,7 +89,7 @@ def _run_trial(config: Config, plan: Plan, hardware: Hardware, report: Report) -
     folder = Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
     console.configure(folder / "logs" / "driver.log")
     allow_many_sockets()
-    with contextlib.ExitStack() as stack:
+    with raising_at_sigterm(), contextlib.ExitStack() as stack:
         disk = stack.enter_context(_disk_transport_folder(config, folder))
         trial = make_trial(config, plan, hardware, small, folder=folder, disk=disk)
         stack.enter_context(_cluster(plan.reservation, hardware, folder / "logs"))
