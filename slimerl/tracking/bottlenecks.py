@@ -252,12 +252,19 @@ def _weight_updates(steps: Steps) -> Iterator[Bottleneck]:
     names = ("perf/update_weights_time", "perf/probe_time")
     if steps.share(*names) < 0.15:
         return
-    if steps.settings.get("update_weight_transport") == "disk":
-        first = "send them directly with --update-weight-transport nccl"
+    settings = steps.settings
+    remedies = []
+    if settings.get("update_weight_transport") == "disk":
+        remedies.append("send them directly with --update-weight-transport nccl")
     else:
-        first = "send fewer buckets with a larger --update-weight-buffer-size"
-    advice = _either([first, "update less often with a larger --rollout-batch-size"])
-    yield Bottleneck(steps.share(*names), Finding(f"Weight updates take {steps.words_for(*names)}.", advice))
+        remedies.append("send fewer buckets with a larger --update-weight-buffer-size")
+    # Colocated engines take no deltas, and under LoRA most engines get only the adapter.
+    deltas_would_help = not (settings.get("colocate") or settings.get("lora_rank"))
+    if deltas_would_help and settings.get("update_weight_mode") != "delta":
+        remedies.append("send only what changed with --update-weight-mode delta")
+    remedies.append("update less often with a larger --rollout-batch-size")
+    problem = f"Weight updates take {steps.words_for(*names)}."
+    yield Bottleneck(steps.share(*names), Finding(problem, _either(remedies)))
 
 
 def _offloading(steps: Steps) -> Iterator[Bottleneck]:
