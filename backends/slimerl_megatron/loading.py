@@ -59,7 +59,7 @@ def load_model(setup: TrainerSetup, role: Role, device: torch.device, host_group
     if plan.deep_ep and architecture == setup.plan.model:  # DeepEP's one buffer is sized for the policy
         use_deep_ep(network)
     if plan.vision_tower and network.pre_process and role != "teacher":
-        network.tower = VisionTower(setup.hf_folder, network.config, setup.config.model.train_vision_tower)
+        network.tower = VisionTower(setup.hf_folder, network.config, plan.trains_vision_tower)
     if adapter:
         lora.attach(network, shards(network, architecture), adapter)
     ddp = distribute(network) if setup.trains and role in ("policy", "critic") else None

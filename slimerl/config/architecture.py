@@ -68,6 +68,9 @@ class Vision:
     video_token: int
     rope_sections: tuple[int, ...]  # how many frequencies follow time, the row and the column
     parameters: int  # of the tower, roughly
+    blocks: int
+    width: int  # of a patch in the tower
+    units: int  # of a block's MLP
     deepstack_layers: int = 0  # the first layers, to each of whose outputs the tower adds another feature
 
 

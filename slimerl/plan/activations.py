@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slimerl.config.architecture import Architecture, DeltaNet, LayerSpec
+from slimerl.config.architecture import Architecture, DeltaNet, LayerSpec, Vision
 from slimerl.plan.plan import TrainerPlan
 
 GPU_WIDTH = 2  # the bytes of a value on a GPU; only a GPU runs the delta net's kernels
@@ -13,6 +13,8 @@ DELTA_RULE_TENSORS = 24  # as wide as its values
 CUDNN_KEYS = 2  # the most keys that cuDNN is given for each node of the whole micro-batch
 # For each key, its backward pass keeps two fp32 gradients as wide as the queries, and a quarter to spare.
 CUDNN_WORKSPACE = 5
+PATCHES = 4  # that a vision tower merges into one image token
+TOWER_BLOCK_TENSORS = 16  # as wide as a patch, beside the two of the block's MLP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,16 @@ def layer_activations(model: Architecture, spec: LayerSpec, trainer: TrainerPlan
         kept=outer // _sequence_ranks(trainer) + inner // tensor,
         passing=residual(model, trainer) + passing // tensor,
     )
+
+
+def tower_activations(tower: Vision, trained: bool) -> Activations:
+    """Count a vision tower's values for one image token. No parallelism divides them."""
+    passing = PATCHES * (TOWER_BLOCK_TENSORS * tower.width + 2 * tower.units)
+    if not trained:
+        return Activations(kept=0, passing=passing)
+    # A block is computed again, so it keeps only its input. A merger keeps three tensors, as the pixels do.
+    mergers = 1 + tower.deepstack_layers
+    return Activations(kept=PATCHES * tower.width * (tower.blocks + 3 * mergers + 3), passing=passing)
 
 
 def _attention(model: Architecture, trainer: TrainerPlan, width: int) -> Activations:

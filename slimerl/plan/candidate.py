@@ -117,4 +117,5 @@ def _during_an_update(plan: Plan) -> int:
     """Return the bytes of a GPU on which both sides hold their weights, or 0 if they share none."""
     if not plan.trainer or not _takes_turns(plan):
         return 0
-    return plan.memory["engine"].resident + weights_on_a_rank(plan.model, plan.trainer, plan.device)
+    trainer = weights_on_a_rank(plan.model, plan.trainer, plan.device) + plan.memory["trainer"].update
+    return plan.memory["engine"].resident + trainer

@@ -34,6 +34,8 @@ def engine_memory(
     cached_tokens = context if device == "cuda" else max(context, CPU_CACHE_TOKENS)
     cache = cached_tokens * cached_values(model, split) * (FP8 if fp8_cache else width)
     weights = engine_weights(model, split, fp8=fp8, width=width)
+    if model.vision:  # an engine holds the tower even if it gets no image
+        weights += width * model.vision.parameters // split.attention_tensor
     # An adapter is held twice: as it arrived, and in SGLang's pool.
     unreleased = graphs + 2 * adapter * width
     return Memory(

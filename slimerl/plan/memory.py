@@ -2,10 +2,10 @@
 
 import math
 
-from slimerl.config.architecture import Architecture
-from slimerl.plan.activations import layer_activations, residual
+from slimerl.config.architecture import Architecture, Vision
+from slimerl.plan.activations import layer_activations, residual, tower_activations
 from slimerl.plan.hardware import GIB, Hardware
-from slimerl.plan.model_split import stage_layers
+from slimerl.plan.model_split import replica_size, stage_layers
 from slimerl.plan.plan import Device, GenerationPlan, Memory, TrainerPlan
 
 FP32 = 4  # bytes
@@ -128,7 +128,19 @@ def _working_memory(model: Architecture, trainer: TrainerPlan, *, width: int, to
     if trainer.packing.whole_samples:  # each TP and CP rank then holds the logits of all tokens
         all_tokens = tokens * parallel.context_parallel_size
         passing = max(passing, FP32 * FULL_LOGIT_TENSORS * all_tokens * model.vocab)
+    if model.vision and trainer.vision_tower:
+        return _with_images(model.vision, trainer, width, stored=width * tokens * stored, passing=passing)
     return width * tokens * stored + passing
+
+
+def _with_images(vision: Vision, trainer: TrainerPlan, width: int, *, stored: int, passing: int) -> int:
+    """Return the peak if images fill a micro-batch's budget. `stored` and `passing` are the layers' bytes."""
+    tower = tower_activations(vision, trainer.trains_vision_tower)
+    tokens = trainer.packing.max_tokens  # each CP rank encodes all images
+    in_flight = trainer.parallel.pipeline_model_parallel_size
+    # While the tower runs, the layers hold only the other micro-batches of the pipeline.
+    in_the_tower = stored * (in_flight - 1) // in_flight + width * tokens * tower.passing
+    return in_flight * width * tokens * tower.kept + max(stored + passing, in_the_tower)
 
 
 def _stored_values(model: Architecture, trainer: TrainerPlan, *, mean_layer: int, largest_layer: int) -> int:
@@ -149,6 +161,15 @@ def _stored_values(model: Architecture, trainer: TrainerPlan, *, mean_layer: int
     if recomputed == layers:
         stored += mean_layer  # the layer that is being recomputed
     return stored
+
+
+def update_memory(model: Architecture, trainer: TrainerPlan, device: Device, bucket: int) -> int:
+    """Return the bytes that a rank needs to send the whole model in buckets of the size `bucket`."""
+    width = VALUE_BYTES[device]
+    largest = max(bucket, width * model.vocab * model.hidden)  # a tensor is never divided
+    buffers = min(2 * largest, width * model.parameters)
+    in_transit = buffers // 2 if replica_size(trainer.parallel) > 1 else 0  # the other ranks' pieces
+    return buffers + in_transit
 
 
 def async_save_memory(model: Architecture, trainer: TrainerPlan, device: Device, with_optimizer: bool) -> int:

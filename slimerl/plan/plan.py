@@ -138,6 +138,7 @@ class TrainerPlan:
     deep_ep: bool  # tokens reach their experts by DeepEP, and not by all-to-all
     fp8: str | None  # the format, if matrix products run in FP8
     vision_tower: bool  # the first stage holds the tower, and sends it with the other weights
+    trains_vision_tower: bool
     lora: LoraPlan | None
 
 
@@ -188,11 +189,12 @@ class Memory:
     working: int  # on the device, during its turn
     host: int
     unreleased: int = 0  # on the device even while offloaded
+    update: int = 0  # on the device in place of `working`, during a weight update
 
     @property
     def peak(self) -> int:
         """The most that the process has on the device."""
-        return self.resident + self.working
+        return self.resident + max(self.working, self.update)
 
 
 @dataclass(frozen=True)

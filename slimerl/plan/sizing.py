@@ -10,7 +10,13 @@ from slimerl.plan.engine_memory import engine_memory, graph_memory
 from slimerl.plan.engine_split import engine_split
 from slimerl.plan.fp8_engines import has_fp8_cache, has_fp8_engines
 from slimerl.plan.hardware import GIB
-from slimerl.plan.memory import CUDA_CONTEXTS, async_export_memory, async_save_memory, trainer_memory
+from slimerl.plan.memory import (
+    CUDA_CONTEXTS,
+    async_export_memory,
+    async_save_memory,
+    trainer_memory,
+    update_memory,
+)
 from slimerl.plan.mode import Mode
 from slimerl.plan.plan import Memory, TrainerPlan
 from slimerl.plan.speculation import most_rows
@@ -34,6 +40,9 @@ def trainer_memory_of(mode: Mode, trainer: TrainerPlan) -> Memory:
     longest = trainer.packing.most_tokens(mode.longest_sample, mode.longest_prompt)
     memory = trainer_memory(mode.model, trainer, mode.device, chunk=chunk, longest=longest)
     memory = replace(memory, host=memory.host + delta_memory(mode, trainer))
+    if mode.source == "engines" and (not trainer.lora or trainer.lora.merges):
+        bucket = mode.config.weights.update_weight_buffer_size
+        memory = replace(memory, update=update_memory(mode.model, trainer, mode.device, bucket))
     options = mode.config.checkpoint
     host = memory.host
     if options.async_save and options.save:

@@ -57,6 +57,7 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
         deep_ep=uses_deep_ep(mode, parallel),
         fp8=config.model.fp8_format,
         vision_tower=_holds_vision_tower(mode),
+        trains_vision_tower=mode.config.model.train_vision_tower,
         lora=plan_lora(mode),
     )
     if trainer.steps_per_rollout == 1:

@@ -35,7 +35,8 @@ def prompt_set(tmp_path):
         json.dumps(tiny.PROCESSOR | tiny.PROCESSORS["preprocessor_config.json"])
     )
     tokenizer = images.tokenizer()
-    reader = reading.ImageReader(Vision(START, IMAGE, END, VIDEO, (2, 1, 1), 0), tmp_path, tokenizer)
+    vision = Vision(START, IMAGE, END, VIDEO, (2, 1, 1), parameters=0, blocks=0, width=0, units=0)
+    reader = reading.ImageReader(vision, tmp_path, tokenizer)
 
     def read(*rows, parquet=False, supervised=False, keys=None, limit=500):
         path = tmp_path / ("rows.parquet" if parquet else "rows.jsonl")

@@ -467,7 +467,8 @@ async def test_a_response_ends_where_the_context_does(stack):
 @pytest.mark.parametrize(("sampled", "length"), [("abcdefgh", 8), ("abc#efgh", 5)])
 async def test_a_request_with_an_image_goes_on_unless_the_model_wrote_an_image_token(stack, sampled, length):
     def seeing(plan):
-        return replace(plan, model=replace(plan.model, vision=Vision(*encode("[#]%"), (1, 1, 1), 0)))
+        vision = Vision(*encode("[#]%"), (1, 1, 1), parameters=0, blocks=0, width=0, units=0)
+        return replace(plan, model=replace(plan.model, vision=vision))
 
     async with stack(edit_plan=seeing) as run:
         run.engine.next_token = says(sampled)

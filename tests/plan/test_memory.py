@@ -1,12 +1,14 @@
 """The estimate of a trainer's memory, against what its layers were seen to allocate."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from slimerl.plan.activations import tower_activations
 from slimerl.plan.memory import trainer_memory
 from testkit import released
-from tests.plan.helpers import plan_for
+from tests.plan.helpers import MODELS, machines, plan_for
 
 LORA, RECOMPUTE = "--lora-rank 32", "--recompute-granularity full"
 
@@ -92,3 +94,39 @@ def test_an_asynchronous_save_holds_a_copy_on_the_host(tmp_path, flags, each):
     assert (
         in_background.memory["trainer"].host - plain.memory["trainer"].host == each * plain.model.parameters
     )
+
+
+@pytest.mark.parametrize(("trained", "kept"), [(False, 0), (True, 18.4)])
+def test_the_values_that_a_patch_takes_in_the_tower(trained, kept):
+    """The figures are from torch's profiler on a CPU in bf16, in widths, for a tower of three blocks."""
+    tower = replace(MODELS["qwen3_vl"].vision, blocks=3, width=288, units=1076)
+    values = tower_activations(tower, trained)
+    assert values.kept / (4 * 288) == pytest.approx(kept, rel=0.03)
+    assert values.passing / (4 * 288) == pytest.approx(23.3, rel=0.03)
+
+
+def test_images_make_the_micro_batch_smaller(tmp_path):
+    job = f"{RECOMPUTE} --context-parallel-size 8 --actor-num-gpus-per-node 8 --colocate"
+    with_images = f'{job} --multimodal-keys {{"image":"images"}}'
+    config = json.loads((released.config_only(tmp_path, "qwen3-vl-2B") / "config.json").read_text())
+    del config["vision_config"]  # so that the tower has its released size
+    text, frozen, trained = (
+        plan_for(config, flags, machines(8)).trainer.packing.max_tokens
+        for flags in (job, with_images, f"{with_images} --train-vision-tower")
+    )
+    assert text > frozen > trained
+
+
+@pytest.mark.parametrize(
+    ("flags", "gib"),
+    [
+        ("", 2 * 151936 * 4096 * 2 / 2**30),  # the embedding is larger than a bucket
+        (f"--update-weight-buffer-size {4 << 30} --tensor-model-parallel-size 2", 12),
+        (LORA, 0),
+    ],
+)
+def test_an_update_holds_two_buckets_and_the_pieces_of_one(tmp_path, flags, gib):
+    config = json.loads((released.config_only(tmp_path, "qwen3-8B") / "config.json").read_text())
+    memory = plan_for(config, f"--actor-num-gpus-per-node 2 {flags}", machines(4)).memory["trainer"]
+    assert memory.update == gib * 2**30
+    assert memory.peak >= memory.resident + memory.update

@@ -6,6 +6,7 @@ Each TP and CP rank of the first stage holds the whole tower, and encodes each i
 import base64
 import io
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from slimerl.batching.tree import Tree
 from slimerl.types.batch import MicroBatch
@@ -74,6 +76,11 @@ class VisionTower(torch.nn.Module):
         for parameter in self.parameters():
             parameter.requires_grad = trained
             parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        if trained:  # or the blocks would keep several times as much for an image token as all layers do
+            for block in visual.blocks:
+                block.forward = partial(
+                    checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+                )
 
     def forward(self, embedded: Tensor, pngs: list[str], rows: Tensor, features: Tensor) -> StageInput:
         """Put the images' features in place of their tokens, and return those for later layers too.

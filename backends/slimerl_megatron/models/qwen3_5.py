@@ -66,7 +66,8 @@ def read_vision(config: ConfigJson, deepstack_layers: int = 0) -> Vision:
     require(rope, mrope_interleaved=True)
     width = tower.get("hidden_size", 1152)
     units = tower.get("intermediate_size", 4304)
-    block_parameters = tower.get("depth", 27) * width * (4 * width + 2 * units)
+    blocks = tower.get("depth", 27)
+    block_parameters = blocks * width * (4 * width + 2 * units)
     merger_parameters = 4 * width * (4 * width + config["hidden_size"])
     return Vision(
         start_token=config.get("vision_start_token_id", 248053),
@@ -75,6 +76,9 @@ def read_vision(config: ConfigJson, deepstack_layers: int = 0) -> Vision:
         video_token=config.get("video_token_id", 248057),
         rope_sections=tuple(rope.get("mrope_section", (11, 11, 10))),
         parameters=block_parameters + (1 + deepstack_layers) * merger_parameters,
+        blocks=blocks,
+        width=width,
+        units=units,
         deepstack_layers=deepstack_layers,
     )
 

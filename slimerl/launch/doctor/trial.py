@@ -154,6 +154,7 @@ def _trainer(trainer: TrainerPlan, small: SmallModel) -> TrainerPlan:
         steps_per_rollout=1,
         head_start=False,
         old_policy_from=1,
+        trains_vision_tower=False,
         reference=False,
         critic=False,
         teacher=False,
