@@ -6,7 +6,8 @@ import pytest
 
 from testkit import tiny
 from testkit.scripted_engine import decode
-from tests.engine import speculating
+from tests.e2e.harness import Server
+from tests.engine import sampled, speculating
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
@@ -54,3 +55,11 @@ def test_a_request_that_moves_goes_on_with_the_same_text(speculating_engine):
     moved = aborted["output_ids"] + rest["output_ids"]
     (whole,) = speculating.greedy(engine, prompt, [{"max_new_tokens": len(moved)}])
     assert len(moved) > 4 and moved == whole["output_ids"]
+
+
+def test_a_request_that_outgrows_the_cache_ends_at_its_length(tiny_model, tmp_path):
+    flags = "--device cpu --speculate always --sglang-max-total-tokens 100"
+    with Server(tiny_model(), tmp_path, flags=flags) as server:
+        for prompt, gained in ((40, 28), (90, 1)):
+            reply = sampled.generate(server.ready(), [5] * prompt, max_new_tokens=80, ignore_eos=True)
+            assert reply["meta_info"]["finish_reason"] == {"type": "length", "length": gained}

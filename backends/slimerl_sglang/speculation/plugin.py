@@ -18,6 +18,7 @@ from slimerl_sglang.speculation.worker import SpeculatingWorker
 
 REPORTER = "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter"
 RESULT_PROCESSOR = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+RESERVED_SLOTS = 2 * QUOTA.value  # SGLang allocates this many cache slots beyond each running request
 
 
 class Algorithm(CustomSpecAlgo):
@@ -53,6 +54,7 @@ def register(always: bool) -> None:
         ("server_args.ServerArgs.check_lora_server_args", _allow_adapters, HookType.AROUND),
         ("server_args.ServerArgs._generate_decode_cuda_graph_batch_sizes", _graph_sizes, HookType.REPLACE),
         ("managers.scheduler.Scheduler.handle_generate_request", _allow_masks, HookType.AROUND),
+        ("managers.scheduler.Scheduler.init_req_max_new_tokens", _fit_the_cache, HookType.AFTER),
         (f"{RESULT_PROCESSOR}.add_sampling_mask_return_values", add_masks, HookType.AROUND),
         ("managers.schedule_batch.Req.update_finish_state", _stop_at_the_first, HookType.AROUND),
         (f"{REPORTER}.update_spec_metrics", _count_passes, HookType.AFTER),
@@ -87,6 +89,14 @@ def _allow_masks(handle: Callable[[Any, Any], None], scheduler: Any, request: An
         scheduler.spec_algorithm = ours
 
 
+def _fit_the_cache(result: None, scheduler: Any, request: Any) -> None:
+    """Lower a request's cap until its reserved slots fit in the cache too, or SGLang would abort it."""
+    sampling = request.sampling_params
+    room = scheduler.max_total_num_tokens - RESERVED_SLOTS - len(request.origin_input_ids)
+    sampling.max_new_tokens = min(sampling.max_new_tokens, max(room, 1))  # the prefill gives one token
+    sampling.min_new_tokens = min(sampling.min_new_tokens, sampling.max_new_tokens)
+
+
 def _stop_at_the_first(update: Callable[[Any, int], None], request: Any, count: int = 1) -> None:
     """Show SGLang a request's new tokens one by one, if one before the last may end it.
 
@@ -115,7 +125,7 @@ def _count_passes(result: None, reporter: Any, *args: Any, **kwargs: Any) -> Non
 
 def _spare_places(settings: Any) -> int:
     """Return a row's places for cache slots beyond the context. SGLang reserves more than it has room for."""
-    return 4 + 2 * QUOTA.value
+    return 4 + RESERVED_SLOTS
 
 
 def _no_tree_mask(**unused: Any) -> None:
