@@ -1,62 +1,42 @@
 """Calls every SGLang route that slimerl uses, behind its EngineClient protocol. Imports nothing of SGLang."""
 
-import asyncio
 import base64
-import contextlib
-import json
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import simdjson
 from yarl import URL
 
 from slimerl.system.concurrency import in_thread
 from slimerl.types.delta import DELTA_FORMAT
 from slimerl.types.engine import Json, MemoryTag, ParsedCalls, RankLoad
-from slimerl.types.errors import EngineGone, EngineRaised, EngineRefused, EngineUnavailable, log
+from slimerl.types.errors import EngineRaised, EngineRefused, log
 from slimerl.types.generation import Completion, Request
 from slimerl.types.trainer import TensorInfo
 from slimerl_sglang import batch_format, update_format
 from slimerl_sglang.batches import Batches
+from slimerl_sglang.http_client import HttpClient, error_for_status
 from slimerl_sglang.update_format import BUCKET_FORMAT, PIPE_FORMAT
-from slimerl_sglang.wire import (
-    encode_body,
-    read_completion,
-    read_loads,
-    read_routes,
-    request_body,
-    take_experts,
-)
+from slimerl_sglang.wire import read_completion, read_loads, read_routes, request_body, take_experts
 
 TESTED_VERSIONS = ("0.5.17", "1.0.1")
 PARSER_NAMES = {"qwen25": "qwen", "glm45": "glm"}  # 0.5.17 knows both, and 1.0.1 only the second
 PARSE_SECONDS = 60
 TRY_SECONDS = 5  # for a call whose failure changes nothing
 
-type Read = Callable[[bytes], Awaitable[Any]]
 
-
-async def _read_json(content: bytes) -> Any:
-    return json.loads(content)
-
-
-class SGLangClient:
+class SGLangClient(HttpClient):
     """Talks to one SGLang server. EngineClient says what each method does."""
 
     def __init__(self, address: str, key: str | None, control_seconds: float) -> None:
         url = URL(address if "://" in address else f"http://{address}")
         path = url.path.rstrip("/").removesuffix("/generate")  # --rm-url ends in the route
-        self._base = url.with_path(path)
-        self._query = url.query
-        self.url = str(self._base.with_user(None)).rstrip("/")
-        self.control_calls = 0
+        super().__init__(url.with_path(path, keep_query=True), key, control_seconds)
         self.takes_whole_updates = False  # until the server says that it does
-        self._control_seconds = control_seconds
         self._adapter: str | None = None  # the name of the loaded adapter
         self._has_draft_model = False
         self._ranks = 1
@@ -64,72 +44,6 @@ class SGLangClient:
         self._takes_batches = False  # until the server says that it does
         self._batches = Batches(lambda body: self._open("POST", batch_format.ROUTE, {}, data=body), self.url)
         self._parser = simdjson.Parser()
-        self._session = aiohttp.ClientSession(
-            # The server drops idle connections after 5 s; reusing one at that moment would fail.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-            headers={"Authorization": f"Bearer {key}"} if key and not url.user else None,
-            timeout=aiohttp.ClientTimeout(total=None),
-            json_serialize=encode_body,
-        )
-
-    async def call(
-        self,
-        route: str,
-        body: Any = None,
-        seconds: float | None = None,
-        read: Read = _read_json,
-        **query: Any,
-    ) -> Any:
-        """POST the body, or GET if there is none, and return what `read` makes of the reply.
-
-        A call with no `seconds` of its own is a control call, behind which the engine's scheduler may wait.
-        Proxy variables are ignored.
-        """
-        if seconds is not None:
-            return await self._call(route, body, seconds=seconds, read=read, query=query)
-        with self._control_call():
-            return await self._call(route, body, seconds=self._control_seconds, read=read, query=query)
-
-    @contextlib.contextmanager
-    def _control_call(self) -> Iterator[None]:
-        self.control_calls += 1
-        try:
-            yield
-        finally:
-            self.control_calls -= 1
-
-    async def _call(self, route: str, body: Any, *, seconds: float, read: Read, query: Json) -> Any:
-        method = "GET" if body is None else "POST"
-        async with self._deadline(route, seconds), self._open(method, route, query, json=body) as reply:
-            content = await reply.read()
-            return await read(content) if reply.content_type == "application/json" else content
-
-    @contextlib.asynccontextmanager
-    async def _deadline(self, route: str, seconds: float) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(seconds):
-                yield
-        except TimeoutError:
-            message = f"{self.url}{route} did not answer within {round(seconds, 1):g} s"
-            raise EngineUnavailable(message) from None
-
-    @contextlib.asynccontextmanager
-    async def _open(
-        self, method: str, route: str, query: Json, **body: Any
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Yield a reply whose status is OK. A fault in getting or reading it raises one of our errors."""
-        if self._session.closed:
-            raise EngineUnavailable(f"{self.url} was given up")
-        url = (self._base / route.removeprefix("/")).with_query({**self._query, **query})
-        try:
-            async with self._session.request(method, url, **body) as reply:
-                if reply.status != HTTPStatus.OK:
-                    raise _error_for_status(self.url + route, reply.status, await reply.read())
-                yield reply
-        except (aiohttp.ClientError, asyncio.IncompleteReadError, ValueError) as error:
-            gone = isinstance(getattr(error, "os_error", None), ConnectionRefusedError)
-            kind = EngineGone if gone else EngineUnavailable
-            raise kind(f"{self.url}{route}: {error or type(error).__name__}") from None
 
     def can_queue(self, request: Request) -> bool:
         # Only /generate checks the types of a plug-in's own fields, and moves images in shared memory.
@@ -155,7 +69,7 @@ class SGLangClient:
             async with self._deadline("/generate", seconds):
                 reply = await self._batches.submit(body)
             if reply.status != HTTPStatus.OK:
-                raise _error_for_status(f"{self.url}/generate", reply.status, reply.content)
+                raise error_for_status(f"{self.url}/generate", reply.status, reply.content)
             completion = read_completion(reply.content, request, self._parser)
             completion.routes = read_routes(reply.experts, request, completion)
             return completion
@@ -280,7 +194,9 @@ class SGLangClient:
 
     async def update_from_pipes(self, pipes: Sequence[str | None]) -> None:
         encoded = [pipe and base64.b64encode(pipe.encode()).decode() for pipe in pipes]
-        await self._whole_update("/update_weights_from_tensor", self._tensor_update(encoded, PIPE_FORMAT))
+        await self._call_without_deadline(
+            "/update_weights_from_tensor", self._tensor_update(encoded, PIPE_FORMAT)
+        )
 
     def _tensor_update(self, by_rank: Sequence[str | None], load_format: str) -> Json:
         body = {"serialized_named_tensors": by_rank, "load_format": load_format, "flush_cache": False}
@@ -290,13 +206,7 @@ class SGLangClient:
 
     async def update_from_shared_group(self, name: str) -> None:
         body = {"group_name": name, "names": [], "shapes": [], "dtypes": [], "flush_cache": False}
-        await self._whole_update("/update_weights_from_distributed", body)
-
-    async def _whole_update(self, route: str, body: Json) -> None:
-        """Make a control call with no deadline of ours, since its time grows with the model."""
-        with self._control_call():
-            async with self._open("POST", route, {}, json=body) as reply:
-                await reply.read()
+        await self._call_without_deadline("/update_weights_from_distributed", body)
 
     async def update_from_group(self, name: str, tensors: list[TensorInfo]) -> None:
         names, shapes, dtypes = zip(*tensors, strict=True)
@@ -359,19 +269,9 @@ class SGLangClient:
 
     async def close(self) -> None:
         self._batches.close()
-        await self._session.close()
+        await super().close()
 
 
 @cache  # so that each engine is warned of only once
 def _warn_of_version(url: str, version: str) -> None:
     log.warning(f"{url} runs SGLang {version}; slimerl is tested with {' and '.join(TESTED_VERSIONS)}")
-
-
-def _error_for_status(url: str, status: int, content: bytes) -> Exception:
-    """Return an EngineUnavailable if the call is worth another try, and otherwise an EngineRefused."""
-    message = f"{url} answered {status}: {content.decode(errors='replace')[:500]}"
-    if status == HTTPStatus.INTERNAL_SERVER_ERROR:
-        return EngineRaised(message)
-    if status > 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS):
-        return EngineUnavailable(message)
-    return EngineRefused(message, status)
