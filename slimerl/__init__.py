@@ -17,8 +17,8 @@ from slimerl.types.reward import Reward
 from slimerl.types.sample import Sample
 
 if TYPE_CHECKING:
+    from slimerl.agents.jobs import Task
     from slimerl.agents.shared import SharedWorker
-    from slimerl.agents.worker import Task
     from slimerl.config.set_files import PromptSet
     from slimerl.rollout.agent_episode import Agent
     from slimerl.rollout.episode import Episode
@@ -65,7 +65,7 @@ _IMPORTED_ON_USE = {
     "SandboxError": "slimerl.sandbox",
     "SandboxResult": "slimerl.sandbox",
     "SharedWorker": "slimerl.agents.shared",
-    "Task": "slimerl.agents.worker",
+    "Task": "slimerl.agents.jobs",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any misspelt name

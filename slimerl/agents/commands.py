@@ -11,7 +11,7 @@ import subprocess
 from dataclasses import asdict, replace
 from typing import Any
 
-from slimerl.agents.worker import Job, Task, client_variables, json_line
+from slimerl.agents.jobs import Job, Task, client_variables, json_line
 from slimerl.types.errors import EpisodeFailed, UsageError
 
 PROMPT_VARIABLE = "SLIMERL_PROMPT"

@@ -12,10 +12,10 @@ from yarl import URL
 
 from slimerl.agents.commands import check_command, episode_job, scripts_of
 from slimerl.agents.folders import new_folder_name
+from slimerl.agents.jobs import Report, Setup, Task, client_variables
 from slimerl.agents.programs import PROGRAM_DEFAULTS
 from slimerl.agents.server import Server, Supervisor
 from slimerl.agents.shared import SharedEpisode, SharedWorker, SharedWorkers
-from slimerl.agents.worker import Report, Setup, Task, client_variables
 from slimerl.system.concurrency import cancel, in_thread
 from slimerl.system.keys import variables_without_keys
 from slimerl.system.nodes import check_same_files, file_digests

@@ -15,9 +15,9 @@ from typing import Any
 
 from slimerl.agents.commands import check_command
 from slimerl.agents.host import AgentHost, PackedAgent, agent_server
+from slimerl.agents.jobs import MAX_REWARD_BYTES, NOT_THE_MODELS_FAULT, Report, Task
 from slimerl.agents.session import Session
 from slimerl.agents.shared import SharedWorker
-from slimerl.agents.worker import MAX_REWARD_BYTES, NOT_THE_MODELS_FAULT, Report, Task
 from slimerl.system.concurrency import cancel
 from slimerl.system.interpreter import pack_function
 from slimerl.system.nodes import own_cpus

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from slimerl.agents import worker
 from slimerl.agents.folders import remove_folder
-from slimerl.agents.worker import DRAIN_STDIN, MAX_REPORT_BYTES, READY, STOP, Job, Report, Setup
+from slimerl.agents.jobs import DRAIN_STDIN, MAX_REPORT_BYTES, READY, STOP, Job, Report, Setup
 from slimerl.system.concurrency import in_thread
 from slimerl.system.interpreter import start_interpreter
 from slimerl.types.errors import UsageError, WorkerLost

@@ -17,8 +17,8 @@ from typing import Any
 
 from slimerl.agents import shared_main
 from slimerl.agents.folders import make_folder, new_folder_name, remove_folder
+from slimerl.agents.jobs import MAX_REPORT_BYTES, MAX_REWARD_BYTES, Job, Report, Task, json_line
 from slimerl.agents.server import END_SECONDS, LOAD_SECONDS, Server, Supervisor
-from slimerl.agents.worker import MAX_REPORT_BYTES, MAX_REWARD_BYTES, Job, Report, Task, json_line
 from slimerl.system.concurrency import in_thread
 from slimerl.types.credentials import MASK
 from slimerl.types.errors import UsageError, WorkerLost

@@ -9,11 +9,11 @@ from typing import Any
 from slimerl.agents.commands import takes_prompt_variable
 from slimerl.agents.endpoint import Endpoint
 from slimerl.agents.host import AgentHost
+from slimerl.agents.jobs import Task
 from slimerl.agents.runner import AgentProgram, AgentResult, AgentRun, agent_hosts
 from slimerl.agents.session import Session
 from slimerl.agents.shared import SharedWorker
 from slimerl.agents.tries import Tries
-from slimerl.agents.worker import Task
 from slimerl.engine.dispatcher import Dispatcher
 from slimerl.engine.seeds import seed_of
 from slimerl.rewards.scorer import EpisodeFolder
