@@ -4,8 +4,8 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 
-from slimerl.engine.pool import Scheduler
 from slimerl.engine.prefill import Prefill
+from slimerl.engine.state import Scheduler
 from slimerl.engine.timeline import Timeline
 
 

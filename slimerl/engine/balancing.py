@@ -7,9 +7,9 @@ The DP ranks of one engine are balanced too, since each of its steps waits for t
 from collections import Counter
 from collections.abc import Collection
 
-from slimerl.engine.pool import Scheduler
 from slimerl.engine.resumption import ResumableRequest
 from slimerl.engine.running import RunningRequest
+from slimerl.engine.state import Scheduler
 
 # A move prefills the request again, which costs about as much as reading its keys for 330 decode steps.
 WORTH_MOVING = 512  # tokens that a request must have generated, and must still be allowed

@@ -18,11 +18,12 @@ from slimerl.engine.admission import Admission, RequestGroup
 from slimerl.engine.balancing import choose_moves
 from slimerl.engine.health import State
 from slimerl.engine.monitor import DriverLimit, LoadMonitor, LoadRecord
-from slimerl.engine.pool import EnginePool, Scheduler
+from slimerl.engine.pool import EnginePool
 from slimerl.engine.prefill import WORTH_PREFILLING, Prefill, prefill_request
 from slimerl.engine.resumption import ResumableRequest
 from slimerl.engine.running import RunningRequests
 from slimerl.engine.seeds import Seeds
+from slimerl.engine.state import Scheduler
 from slimerl.engine.stops import end_tokens
 from slimerl.engine.timeline import Activity, Timeline
 from slimerl.system.concurrency import now, watched

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
 from slimerl.engine.health import State
-from slimerl.engine.pool import Engine, EnginePool
+from slimerl.engine.pool import EnginePool
+from slimerl.engine.state import Engine
 from slimerl.types.batch import Metrics
 from slimerl.types.engine import RankLoad
 from slimerl.types.errors import EngineRefused, EngineUnavailable

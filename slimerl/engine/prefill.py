@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from slimerl.config.architecture import Architecture
-from slimerl.engine.pool import Scheduler
+from slimerl.engine.state import Scheduler
 from slimerl.types.engine import EngineClient
 from slimerl.types.generation import Request
 from slimerl.types.images import span

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from slimerl.engine.pool import Scheduler
+from slimerl.engine.state import Scheduler
 from slimerl.engine.stops import Stops
 from slimerl.types.generation import Completion, Finish, Request
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from slimerl.config.options import Config
-from slimerl.engine.pool import Scheduler
 from slimerl.engine.prefill import Prefill
 from slimerl.engine.resumption import ResumableRequest
+from slimerl.engine.state import Scheduler
 from slimerl.system.concurrency import cancel, now
 from slimerl.types.engine import EngineClient
 from slimerl.types.errors import EngineRefused, EnginesFailed, EngineUnavailable

@@ -15,7 +15,7 @@ from slimerl.cluster.nodes import cluster_nodes
 from slimerl.cluster.placement import Placement, place
 from slimerl.cluster.preflight import DeviceReport
 from slimerl.config.hub import local_folder
-from slimerl.engine.pool import Process
+from slimerl.engine.state import Process
 from slimerl.launch.inputs import Inputs
 from slimerl.launch.roles import start_roles
 from slimerl.launch.start import Start

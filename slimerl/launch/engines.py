@@ -4,8 +4,9 @@ from contextlib import AsyncExitStack
 
 from slimerl.config.engine_groups import model_names
 from slimerl.engine.dispatcher import Dispatcher
-from slimerl.engine.pool import EnginePool, Process
+from slimerl.engine.pool import EnginePool
 from slimerl.engine.router import serve_router
+from slimerl.engine.state import Process
 from slimerl.launch.inputs import Inputs
 
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from slimerl.data.pending import PendingGroups
-from slimerl.engine.pool import Process
+from slimerl.engine.state import Process
 from slimerl.launch.bring_up import bring_up, give_first_weights
 from slimerl.launch.engines import start_dispatcher
 from slimerl.launch.evaluating import start_evaluations

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from slimerl.engine.dispatcher import Dispatcher
-from slimerl.engine.pool import Engine
+from slimerl.engine.state import Engine
 from slimerl.tracking.stopwatch import Stopwatch
 from slimerl.update_weight.probes import take_probes
 

@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator
 
 from slimerl.engine.dispatcher import Dispatcher
 from slimerl.engine.health import State
-from slimerl.engine.pool import Engine, EnginePool
+from slimerl.engine.pool import EnginePool
+from slimerl.engine.state import Engine
 from slimerl.plan.plan import Plan
 from slimerl.tracking.stopwatch import Stopwatch
 from slimerl.types.engine import MemoryTag

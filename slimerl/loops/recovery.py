@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from slimerl.engine.health import State
-from slimerl.engine.pool import Engine
+from slimerl.engine.state import Engine
 from slimerl.loops.admission import Admission
 from slimerl.loops.colocation import Colocation
 from slimerl.system.concurrency import watched

@@ -7,7 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 
-from slimerl.engine.pool import Engine, EnginePool
+from slimerl.engine.pool import EnginePool
+from slimerl.engine.state import Engine
 from slimerl.system.concurrency import together
 from slimerl.types.engine import SHARED_GROUP
 from slimerl.types.errors import EngineRefused, EngineUnavailable, log

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slimerl.engine.pool import Engine, EnginePool
+from slimerl.engine.pool import EnginePool
+from slimerl.engine.state import Engine
 from slimerl.types.delta import DeltaPart
 from slimerl.types.engine import EngineClient
 from slimerl.types.errors import log

@@ -4,7 +4,8 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 
-from slimerl.engine.pool import Engine, EnginePool
+from slimerl.engine.pool import EnginePool
+from slimerl.engine.state import Engine
 from slimerl.system.concurrency import cancel
 from slimerl.types.engine import Json
 from slimerl.types.trainer import Portion, Ranks, TrainerRank

@@ -5,7 +5,7 @@ The trainer checks the probes when a rollout has no token that those weights sam
 
 from slimerl.data.tokenizer import encode_prompt
 from slimerl.engine.dispatcher import Dispatcher
-from slimerl.engine.pool import Engine, Scheduler
+from slimerl.engine.state import Engine, Scheduler
 from slimerl.system.concurrency import together
 from slimerl.types.generation import Request
 from slimerl.types.sample import Sample

@@ -1,6 +1,6 @@
 """Tracks which engines of a weight update are still alive."""
 
-from slimerl.engine.pool import Engine
+from slimerl.engine.state import Engine
 
 
 class Recipients:

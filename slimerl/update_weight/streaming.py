@@ -7,7 +7,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from slimerl.engine.pool import Engine, EnginePool
+from slimerl.engine.pool import EnginePool
+from slimerl.engine.state import Engine
 from slimerl.system.concurrency import cancel, now, together
 from slimerl.types.errors import EngineRefused
 from slimerl.types.trainer import Ranks, TrainerRank

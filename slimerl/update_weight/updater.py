@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from slimerl.engine.pool import Engine, EnginePool
+from slimerl.engine.pool import EnginePool
+from slimerl.engine.state import Engine
 from slimerl.plan.lora_plan import engine_targets
 from slimerl.plan.plan import LoraPlan
 from slimerl.system import export_folder
