@@ -60,6 +60,7 @@ def test_log_probs_equal_transformers_while_requests_join_leave_and_are_retracte
         sampling = {"temperature": 0.7, "ignore_eos": True}
         replies = generate(port, prompts, [sampling | {"max_new_tokens": n} for n in (3, 20, 18, 7, 20, 16)])
     assert "decode attention is in use" in engine.output and "sampler is in use" in engine.output
+    assert ("layers are in use" in engine.output) == (family == "qwen3")
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
     network = oracle.load(checkpoint)
     for prompt, reply in zip(prompts, replies, strict=True):

@@ -1,1 +1,1 @@
-"""Holds our Triton kernels for decoding: attention that reads a shared prefix once, and sampling."""
+"""Holds our Triton kernels for decoding: attention that reads a shared prefix once, layers, and sampling."""

@@ -3,7 +3,6 @@
 It also computes prefill's attention if the cache is in FP8, which only our kernels can read.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from slimerl_sglang.decode.fp8_attention import LOG2_E, attend_new_tokens, attend_pieces
 from slimerl_sglang.decode.fp8_cache import Scales, as_pairs, converts_fp8
+from slimerl_sglang.decode.overlap import overlaps
 from slimerl_sglang.decode.pieces import FIELDS, NARROW, NARROW_TABLE, WIDE_TABLE, Pieces, find_pieces
 
 NO_WINDOW = 2**30
@@ -74,10 +74,14 @@ def prefill_tiles_for(size: int) -> Tiles:
     return Tiles(64, keys=32, warps=8)
 
 
-@functools.cache
-def _overlaps(device: torch.device) -> bool:
-    """Tell whether a kernel can start while the one before it runs."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+def merged_at_once(requests: int, value_dim: int) -> int:
+    """Return how many pieces a program merges at a time. Few requests have many pieces each."""
+    return 64 if requests <= 16 and value_dim <= 128 else 8
+
+
+def narrow_leads(requests: int) -> bool:
+    """Tell whether the narrow pieces are launched before the wide ones, which few requests seldom have."""
+    return requests <= 32
 
 
 def plan(query: Tensor, values: Tensor, indptr: Tensor, slots: Tensor) -> Pieces:
@@ -103,16 +107,18 @@ def attend(
     scale: float,
     sinks: Tensor | None = None,
     scales: Scales | None = None,
+    starts_early: bool = False,
 ) -> None:
     """Write one layer's attention into `output`, which is [requests, heads, value size].
 
-    `scales` are those of an FP8 cache.
+    `scales` are those of an FP8 cache. With `starts_early`, the pieces are read while earlier kernels still
+    run, so it is not for the first layer after `plan`.
     """
     requests, heads, key_dim = query.shape
     _, kv_heads, value_dim = values.shape
     logs = query.new_empty(requests, heads, pieces.deepest, dtype=torch.float32)
     partial = logs.new_empty(*logs.shape, value_dim)
-    overlap = _overlaps(query.device)
+    overlap = overlaps(query.device)
     if scales is None:
         kernel = _attend
         narrow, wide = tiles_for(value_dim)
@@ -131,7 +137,7 @@ def attend(
         narrow, wide = fp8_tiles_for(value_dim)
         cache = _fp8_arguments(keys, values, scales)
 
-    def launch(table: int, tiles: Tiles, programs: int, starts_early: bool) -> None:
+    def launch(table: int, tiles: Tiles, programs: int, leads: bool) -> None:
         kernel[kv_heads, programs](
             query=query,
             slots=slots,
@@ -149,14 +155,22 @@ def attend(
             height=tiles.rows,
             block=tiles.keys,
             overlap=overlap,
+            leads=leads,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
-            launch_pdl=starts_early,
+            launch_pdl=overlap and (starts_early or not leads),
             **cache,
         )
 
-    launch(WIDE_TABLE, wide, programs=triton.cdiv(WIDE_PROGRAMS, kv_heads), starts_early=False)
-    launch(NARROW_TABLE, narrow, programs=pieces.programs, starts_early=overlap)
+    wide_programs = triton.cdiv(WIDE_PROGRAMS, kv_heads)
+    if narrow_leads(requests):
+        launch(NARROW_TABLE, narrow, programs=pieces.programs, leads=True)
+        if requests * heads > NARROW * kv_heads:
+            launch(WIDE_TABLE, wide, programs=wide_programs, leads=False)
+    else:
+        launch(WIDE_TABLE, wide, programs=wide_programs, leads=True)
+        launch(NARROW_TABLE, narrow, programs=pieces.programs, leads=False)
+    merged = merged_at_once(requests, value_dim)
     _merge[heads, requests](
         partial=partial,
         logs=logs,
@@ -168,7 +182,10 @@ def attend(
         strides=output.stride()[:2],
         heads=heads,
         dim=value_dim,
-        num_warps=1,
+        block=merged,
+        overlap=overlap,
+        num_warps=triton.cdiv(merged, 16),
+        launch_pdl=overlap,
     )
 
 
@@ -255,9 +272,10 @@ def _attend(
     height: tl.constexpr,
     block: tl.constexpr,
     overlap: tl.constexpr,
+    leads: tl.constexpr,  # whether this is the first of a layer's two launches
 ) -> None:
     """A program takes one key-value head. The programs of a head take the table's pieces in turn."""
-    if overlap:
+    if overlap and not leads:
         gdc_launch_dependents()
     kv_head = tl.program_id(0)
     dims = tl.arange(0, value_dim)
@@ -275,6 +293,9 @@ def _attend(
         # A row of a chain may end inside the piece, or before it.
         visible = tl.minimum(tl.load(lengths + place, live, 0) - tl.load(piece + 5), length)
         row = query + (tl.load(order + place, live, 0) * q_strides[0] + head * q_strides[1])[:, None]
+        if overlap and leads:
+            gdc_wait()
+            gdc_launch_dependents()  # after the wait, so that the second launch need not wait to start
         q = tl.load(row + tl.arange(0, main_dim), live[:, None], 0.0)
         if rest_dim:
             q_rest = tl.load(row + main_dim + tl.arange(0, rest_dim), live[:, None], 0.0)
@@ -306,8 +327,8 @@ def _attend(
         mass = tl.maximum(mass, 1e-30)
         tl.store(partial + out[:, None] * value_dim + dims, sums / mass[:, None], live[:, None])
         tl.store(logs + out, top + tl.log2(mass), live)
-    if overlap and tl.program_id(1) == tl.num_programs(1) - 1:
-        gdc_wait()  # so that this launch does not end before the one that it overlaps
+    if overlap and (leads or tl.program_id(1) == tl.num_programs(1) - 1):
+        gdc_wait()  # even with no piece, a launch must not end before the one that it overlaps
 
 
 @triton.jit(do_not_specialize=["deepest"])
@@ -322,21 +343,28 @@ def _merge(
     strides: tl.tuple,
     heads: tl.constexpr,
     dim: tl.constexpr,
+    block: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
-    """A program merges the pieces of one head of one request, eight at a time."""
+    """A program merges the pieces of one head of one request, a block at a time."""
+    if overlap:
+        gdc_launch_dependents()
     head = tl.program_id(0)
     place = tl.program_id(1)
     dims = tl.arange(0, dim)
     first = ((place * heads + head) * deepest).to(tl.int64)
     depth = tl.load(depths + place)
+    request = tl.load(order + place)
+    if overlap:
+        gdc_wait()
     top = float("-inf")
     mass = 0.0
     sums = tl.zeros([dim], tl.float32)
     if sinks is not None:  # a sink is one more logit, with no value
         top = tl.load(sinks + head).to(tl.float32) * LOG2_E
         mass = 1.0
-    for start in range(0, depth, 8):
-        at = start + tl.arange(0, 8)
+    for start in range(0, depth, block):
+        at = start + tl.arange(0, block)
         part_logs = tl.load(logs + first + at, at < depth, float("-inf"))
         parts = tl.load(partial + (first + at)[:, None] * dim + dims, (at < depth)[:, None], 0.0)
         new_top = tl.maximum(top, tl.max(part_logs))
@@ -345,4 +373,4 @@ def _merge(
         sums = sums * shrink + tl.sum(parts * weights[:, None], 0)
         top = new_top
         mass = mass * shrink + tl.sum(weights)
-    tl.store(output + tl.load(order + place) * strides[0] + head * strides[1] + dims, sums / mass)
+    tl.store(output + request * strides[0] + head * strides[1] + dims, sums / mass)

@@ -40,10 +40,11 @@ def attend_pieces(
     height: tl.constexpr,
     block: tl.constexpr,
     overlap: tl.constexpr,
+    leads: tl.constexpr,  # whether this is the first of a layer's two launches
     native: tl.constexpr,
 ) -> None:
     """A program takes one key-value head. The programs of a head take the table's pieces in turn."""
-    if overlap:
+    if overlap and not leads:
         gdc_launch_dependents()
     kv_head = tl.program_id(0)
     dims = tl.arange(0, half)
@@ -61,6 +62,9 @@ def attend_pieces(
         # A row of a chain may end inside the piece, or before it.
         seen = tl.minimum(tl.load(lengths + place, live, 0) - tl.load(piece + 5), length)
         row = query + (tl.load(order + place, live, 0) * q_strides[0] + head * q_strides[1])[:, None]
+        if overlap and leads:
+            gdc_wait()
+            gdc_launch_dependents()  # after the wait, so that the second launch need not wait to start
         q_low = tl.load(row + dims, live[:, None], 0.0).to(tl.float16)
         q_high = tl.load(row + half + dims, live[:, None], 0.0).to(tl.float16)
         written_slot = tl.load(slots + first)  # read in place of keys past the end, so it needs no mask
@@ -86,8 +90,8 @@ def attend_pieces(
         tl.store(result, low * factor, live[:, None])
         tl.store(result + half, high * factor, live[:, None])
         tl.store(logs + out, top + tl.log2(mass), live)
-    if overlap and tl.program_id(1) == tl.num_programs(1) - 1:
-        gdc_wait()  # so that this launch does not end before the one that it overlaps
+    if overlap and (leads or tl.program_id(1) == tl.num_programs(1) - 1):
+        gdc_wait()  # even with no piece, a launch must not end before the one that it overlaps
 
 
 @triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["prefix_slots", "new_slots"])

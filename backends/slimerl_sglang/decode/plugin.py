@@ -14,12 +14,14 @@ from torch import Tensor
 
 from slimerl_sglang.decode.attention import Slots, attend, plan, prefill
 from slimerl_sglang.decode.fp8_cache import Scales, store
+from slimerl_sglang.decode.model_hook import use_our_layers
 from slimerl_sglang.decode.pieces import Pieces
 from slimerl_sglang.decode.sampling import Limits, Masks, sample
 
 VALUE_DIMS = (16, 32, 64, 128, 256, 512)
 FP8_HEAD_DIMS = (64, 128, 256)
 SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
 
 # The FP8 scales, by layer. They belong to the process's one cache, which several back ends may share.
 _scales: dict[int, Scales] = {}
@@ -32,6 +34,7 @@ def register() -> None:
         sampler.register_sampler_backend(name, OnePassSampler)
     HookRegistry.register(f"{SCHEDULER}.run_event_loop", _free_scales, HookType.BEFORE)  # graphs are captured
     HookRegistry.register(f"{SCHEDULER}.flush_cache", _after_flush, HookType.AFTER)
+    HookRegistry.register(f"{RUNNER}.init_attention_backends", use_our_layers, HookType.BEFORE)
     HookRegistry.apply_hooks()
 
 
@@ -101,7 +104,17 @@ class SharedPrefixAttention(TritonAttnBackend):
             _announce("decode attention")
             self.pieces = plan(query, values, indptr, slots)
         scale = others[4]  # it follows four buffers and counts that only SGLang's kernel needs
-        attend(query, keys, values, output, slots=slots, pieces=self.pieces, scale=scale, sinks=sinks)
+        attend(
+            query,
+            keys,
+            values,
+            output,
+            slots=slots,
+            pieces=self.pieces,
+            scale=scale,
+            sinks=sinks,
+            starts_early=not self.new_step,
+        )
 
 
 class Fp8Attention(SharedPrefixAttention):
@@ -139,7 +152,8 @@ class Fp8Attention(SharedPrefixAttention):
             _announce("decode attention")
             self.plans = {}
         self.last_layer = layer.layer_id
-        if _has_window(layer) not in self.plans:
+        is_planned = _has_window(layer) in self.plans
+        if not is_planned:
             self.plans[_has_window(layer)] = plan(query, values, cached.indptr, cached.slots)
         attend(
             query,
@@ -151,6 +165,7 @@ class Fp8Attention(SharedPrefixAttention):
             scale=layer.scaling,
             sinks=sinks,
             scales=_scales[layer.layer_id],
+            starts_early=is_planned,
         )
         return output.flatten(1)
 
