@@ -12,7 +12,19 @@ from typing import Any
 from pydantic import SecretStr
 
 from slimerl.compat.flags import TOPICS
-from slimerl.compat.rules import BuiltIn, Differs, Ours, Refused, Renamed, RoleFile, Unneeded
+from slimerl.compat.rules import (
+    BuiltIn,
+    Cancels,
+    Copied,
+    Differs,
+    LayerCode,
+    Ours,
+    Refused,
+    Renamed,
+    RoleFile,
+    StepOf,
+    Unneeded,
+)
 from slimerl.config.model_args import MODEL_FLAGS
 from slimerl.config.options import OPTIONS, Option
 from slimerl.config.parser import Rule
@@ -109,6 +121,18 @@ def describe(rule: Rule) -> tuple[str, str]:
             target = f"--{to} {value}" if value else f"--{to}"
             ending = f": {remark}" if remark else ""
             return "honoured", f"taken as `{target}`{ending}"
+        case Copied(to, value_of):
+            return "honoured", f"taken as --{to}, with the value of --{value_of}"
+        case Cancels():
+            return "honoured", f"it {rule.described}"
+        case StepOf(folder):
+            return "honoured", f"that `iter_N` in --{folder} is read"
+        case LayerCode(known):
+            modules = ", ".join(f"`{module}`" for module in known)
+            return (
+                "not needed for these modules, else refused",
+                f"layers are built from config.json: {modules}",
+            )
         case Ours(built_in):
             cases = [_describe_value(value, each) for value, each in built_in.items()]
             return "honoured", "<br>".join(cases) or "one of slimerl's options"

@@ -85,7 +85,13 @@ def set_up(model, flags, rollouts, weights=None, resume=None, objects=NO_OBJECTS
         resumed = {role: resume / role for role in roles if (resume / role).exists()}
         resumed["policy"] = resume
     folders = dict.fromkeys(roles, model) | (weights or {}) | resumed
-    start = Start(weights=folders, resumed=frozenset(resumed), checkpoint=None, run_id="id")
+    start = Start(
+        weights=folders,
+        resumed=frozenset(resumed),
+        checkpoint=None,
+        run_id="id",
+        fresh_optimizer=config.checkpoint.no_load_optim,
+    )
     return setup_of(inputs, start, model)
 
 

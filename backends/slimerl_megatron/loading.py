@@ -79,7 +79,7 @@ def load_model(setup: TrainerSetup, role: Role, device: torch.device, host_group
         options = setup.config.optimizer
         lr = options.critic_lr if role == "critic" and options.critic_lr is not None else options.lr
         model.learner = Learner(ddp, options, lr=lr, steps=setup.total_steps, on_host=plan.optimizer_on_host)
-        if resumed:
+        if resumed and not setup.fresh_optimizer:
             checkpoint.load_optimizer(model.saved, model.learner, folder)
             dist.barrier(host_group)
     return model

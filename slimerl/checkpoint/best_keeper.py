@@ -110,11 +110,11 @@ class BestKeeper:
 
     def _release(self, previous: Best, latest: Path) -> None:
         """Delete the previous best's checkpoint, unless the run would have kept it anyway."""
-        keep = self.checkpoints.options.keep_last_checkpoints
+        options = self.checkpoints.options
         run_id = self.checkpoints.run_id
         with writing(self.root):
-            if keep:
-                folders.prune(latest, keep, run_id, self.checkpoints.spared)
+            if keep := options.latest_kept:
+                folders.prune(latest, keep, run_id, self.checkpoints.spared, options.save_retain_interval)
             elif previous.checkpoint and previous.off_interval:
                 folders.discard(self.root / previous.checkpoint, run_id, self.checkpoints.spared)
 

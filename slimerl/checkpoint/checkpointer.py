@@ -177,12 +177,13 @@ class Checkpointer:
     async def _commit(self, checkpoint: folders.Checkpoint, state: dict[str, Any]) -> None:
         """Wait until every rank has written its files, and then make the checkpoint visible."""
         seconds = self.config.faults.trainer_timeout
-        keep = self.options.keep_last_checkpoints
+        keep = self.options.latest_kept
+        retain_interval = self.options.save_retain_interval
         try:
             async with asyncio.timeout(seconds):
                 while not all(await self.ranks.all(TrainerRank.finish_save, False)):
                     await asyncio.sleep(0.1)
-                commit = in_thread(folders.commit, checkpoint, state, keep, self.spared)
+                commit = in_thread(folders.commit, checkpoint, state, keep, self.spared, retain_interval)
                 self._committing = asyncio.create_task(commit)
                 await asyncio.shield(self._committing)
         except OSError as error:  # this includes TimeoutError

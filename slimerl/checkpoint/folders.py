@@ -155,9 +155,13 @@ def begin(root: Path, rollout_id: int) -> Path:
 
 
 def commit(
-    checkpoint: Checkpoint, data_state: dict[str, Any], keep: int | None, spared: Collection[Path] = ()
+    checkpoint: Checkpoint,
+    data_state: dict[str, Any],
+    keep: int | None,
+    spared: Collection[Path] = (),
+    retain_interval: int | None = None,
 ) -> None:
-    """Make the folder from `begin` the latest checkpoint, and then delete all but the last `keep`."""
+    """Make the folder from `begin` the latest checkpoint. With `keep`, then prune the older ones."""
     staging = checkpoint.folder
     root = staging.parent
     save_tensors(data_state, staging / DATA_STATE)
@@ -175,7 +179,7 @@ def commit(
     tracker.replace(root / TRACKER)
     sync_files([root])
     if keep:
-        prune(final, keep, checkpoint.run_id, spared)
+        prune(final, keep, checkpoint.run_id, spared, retain_interval)
 
 
 def _write_manifest(checkpoint: Checkpoint) -> None:
@@ -186,13 +190,21 @@ def _write_manifest(checkpoint: Checkpoint) -> None:
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
-def prune(latest: Path, keep: int, run_id: str, spared: Collection[Path]) -> None:
-    """Delete this run's checkpoints before the last `keep`, but neither the best nor one that is spared."""
+def prune(
+    latest: Path, keep: int, run_id: str, spared: Collection[Path], retain_interval: int | None = None
+) -> None:
+    """Delete this run's checkpoints before the last `keep`.
+
+    The best stays. So do those that are spared, and the one after every `retain_interval` rollouts.
+    """
     root = latest.parent
     best = read_best(root)
     ours = sorted(path.parent for path in root.glob(f"{ITERATION}/{MANIFEST}") if path.parent <= latest)
     for old in ours[:-keep]:
-        if not (best and best.checkpoint == old.name):
+        rollouts = int(old.name.removeprefix("iter_")) + 1
+        is_retained = retain_interval and rollouts % retain_interval == 0
+        is_best = best and best.checkpoint == old.name
+        if not (is_retained or is_best):
             discard(old, run_id, spared)
 
 

@@ -1,13 +1,15 @@
 """Holds the rules for the Megatron flags that slime's scripts pass."""
 
-from slimerl.compat.rules import BuiltIn, Ours, Refused, Renamed, Rows, Unneeded
+from slimerl.compat.rules import BuiltIn, Differs, LayerCode, Ours, Refused, Renamed, Rows, Unneeded
 
-SPECS = (
-    "slime_plugins.models.qwen3_5 get_qwen3_5_spec",
-    "slime_plugins.models.qwen3_5_vl get_qwen3_5_vl_model_provider",
-    "slime_plugins.models.qwen3_next get_qwen3_next_spec",
-    "slime_plugins.models.minimax_m2 get_minimax_m2_layer_spec",
-    "slime_plugins.models.glm4 get_glm_spec",
+SPECS = LayerCode(
+    known=tuple(
+        f"slime_plugins.models.{name}"
+        for name in ("gemma4", "glm4", "gpt_oss", "minimax_m2", "qwen3_5", "qwen3_5_vl", "qwen3_next")
+    ),
+    refused={
+        "slime_plugins.models.glm5.glm5": "it builds sparse attention, which the trainer does not compute"
+    },
 )
 
 TRAINING: Rows = {
@@ -24,7 +26,20 @@ TRAINING: Rows = {
         "the optimizer's state is always in fp32", only=("fp32",)
     ),
     ("accumulate-allreduce-grads-in-fp32",): Unneeded("gradients are always accumulated in fp32"),
-    ("overlap-grad-reduce", "overlap-param-gather"): Unneeded("when ranks communicate changes no result"),
+    ("grad-reduce-in-bf16",): Differs("gradients are accumulated and summed in fp32"),
+    (
+        "overlap-grad-reduce",
+        "overlap-param-gather",
+        "tp-comm-overlap",
+        "cp-comm-type",
+        "ddp-bucket-size",
+    ): Unneeded("how ranks communicate changes no result"),
+    ("optimizer-offload-fraction",): Unneeded(
+        "--optimizer-cpu-offload moves the whole optimizer", only=("1",)
+    ),
+    ("no-pin-cpu-grads", "no-pin-cpu-params", "use-torch-optimizer-for-cpu-offload"): Unneeded(
+        "how the optimizer runs on the host changes no result"
+    ),
     ("no-check-for-nan-in-loss-and-grad",): Unneeded("the check for a non-finite gradient stays on"),
     ("deterministic-mode",): Unneeded("it is --deterministic that makes a whole run repeat"),
     ("attention-dropout",): Unneeded("attention has no dropout", only=("0",)),
@@ -33,28 +48,86 @@ TRAINING: Rows = {
     ),
     ("use-flash-attn",): Unneeded("the trainer chooses its own kernels"),
     ("attention-softmax-in-fp32",): Unneeded("attention's softmax is always in fp32"),
-    ("no-gradient-accumulation-fusion", "no-masked-softmax-fusion", "no-rope-fusion"): Unneeded(
-        "the trainer chooses its own kernels"
-    ),
+    (
+        "no-gradient-accumulation-fusion",
+        "no-masked-softmax-fusion",
+        "no-rope-fusion",
+        "no-bias-dropout-fusion",
+        "no-bias-gelu-fusion",
+        "no-bias-swiglu-fusion",
+        "no-persist-layer-norm",
+        "cross-entropy-loss-fusion",
+        "cross-entropy-fusion-impl",
+    ): Unneeded("the trainer chooses its own kernels"),
     ("recompute-activations",): Renamed("recompute-granularity", "selective"),
+    ("recompute-modules", "moe-layer-recompute"): Unneeded(
+        "norms and SwiGLU are always recomputed; --recompute-granularity full saves more memory"
+    ),
     ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"): Refused(
         "there are no virtual stages; use --pipeline-model-parallel-size alone"
     ),
     ("pipeline-model-parallel-layout",): Refused(
         "for uneven stages, use --decoder-first-pipeline-num-layers and --decoder-last-pipeline-num-layers"
     ),
-    ("spec",): Unneeded(
-        "layers are built from config.json, for the families in docs/models.md; none has sparse attention",
-        only=SPECS,
-    ),
+    ("spec",): SPECS,
     ("seq-length",): Unneeded("sequences have any length up to --rollout-max-context-len"),
     ("make-vocab-size-divisible-by",): Unneeded(
         "the vocabulary is padded as TP requires, which changes no result"
     ),
     ("enable-experimental",): Unneeded("no experimental part of Megatron is used"),
+    ("use-mcore-models",): Unneeded("the model is always Megatron Core's"),
+    ("tokenizer-type", "tokenizer-model"): Unneeded(
+        "the tokenizer is that of --hf-checkpoint, as in slime's rollouts"
+    ),
+    ("trust-remote-code",): Unneeded("no code of a checkpoint is run"),
+    ("init-method-std", "use-cpu-initialization", "no-initialization"): Unneeded(
+        "the policy's weights are all loaded"
+    ),
+    ("train-iters", "eval-iters", "num-workers"): Unneeded(
+        "they are for Megatron's own loop, which slime does not run either"
+    ),
+    ("manual-gc", "manual-gc-interval", "empty-unused-memory-level"): Unneeded(
+        "when memory is freed changes no result"
+    ),
+}
+
+CHECKPOINTS: Rows = {
     ("ckpt-format",): Unneeded("checkpoints are in Megatron's distributed format", only=("torch_dist",)),
-    ("finetune", "no-load-optim", "no-load-rng"): Refused(
-        "--load restores everything; for weights only, use --ref-load"
+    (
+        "auto-detect-ckpt-format",
+        "use-dist-ckpt",
+        "use-persistent-ckpt-worker",
+        "ckpt-assume-constant-structure",
+        "ckpt-fully-parallel-*",
+        "no-ckpt-fully-parallel-save",
+        "dist-ckpt-optim-fully-reshardable",
+        "distrib-optim-fully-reshardable-mem-efficient",
+        "dist-ckpt-save-pre-mcore-014",
+    ): Unneeded("all ranks write and read a checkpoint, and it resumes in any layout"),
+    ("no-load-rng", "no-save-rng"): Unneeded("the ranks are seeded from the step's number"),
+    ("override-opt-param-scheduler",): Unneeded(
+        "the learning rate always follows from the flags and the step's number"
+    ),
+    ("use-checkpoint-opt-param-scheduler",): Differs(
+        "the learning rate follows from the flags and the step's number, so give the flags of the saved run"
+    ),
+}
+
+LOGGING: Rows = {
+    (
+        "log-interval",
+        "log-throughput",
+        "log-progress",
+        "log-params-norm",
+        "log-device-memory-used",
+        "log-memory-to-tensorboard",
+        "log-timers-to-tensorboard",
+        "tensorboard-log-interval",
+        "moe-per-layer-logging",
+    ): Unneeded("they are for Megatron's own log; every step's metrics go to the run's trackers"),
+    ("tensorboard-dir",): Unneeded("TensorBoard's events go into --run-dir"),
+    ("wandb-exp-name", "wandb-entity", "wandb-save-dir"): Unneeded(
+        "they are for Megatron's own log; use --wandb-group, --wandb-team and --wandb-dir"
     ),
 }
 
@@ -65,7 +138,9 @@ EXPERTS: Rows = {
     ("moe-enable-deepep",): Renamed("moe-token-dispatcher-type", "flex"),
     ("moe-flex-dispatcher-backend",): Unneeded("the flex dispatcher always uses DeepEP", only=("deepep",)),
     ("moe-grouped-gemm",): Unneeded("experts always use grouped matrix products on a GPU"),
-    ("moe-permute-fusion",): Unneeded("the trainer chooses its own kernels"),
+    ("moe-permute-fusion", "moe-router-fusion", "moe-deepep-num-sms"): Unneeded(
+        "the trainer chooses its own kernels"
+    ),
     ("moe-router-dtype",): Unneeded("the router is always in fp32"),
     ("moe-token-drop-policy",): Unneeded("no token is dropped"),
     ("moe-expert-capacity-factor",): Refused("no token is dropped, as in the engines; leave it out"),
@@ -82,4 +157,6 @@ EXPERTS: Rows = {
 TOPICS = {
     "Megatron: training": TRAINING,
     "Megatron: experts": EXPERTS,
+    "Megatron: checkpoints": CHECKPOINTS,
+    "Megatron: logging": LOGGING,
 }

@@ -1,6 +1,7 @@
 """The kinds of row in the table of slime's flags, and what each kind does to a flag."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from slimerl.config.flags import Flags, Words, only_word, read_yaml
 from slimerl.config.parser import Rule, Translation
@@ -71,6 +72,76 @@ class Renamed(Rule):
         if "VALUE" in self.value:
             return (self.value.replace("VALUE", only_word(name, words)),)
         return (self.value,)
+
+
+@dataclass(frozen=True)
+class Copied(Rule):
+    """The switch stands for another flag, whose value is that of a third."""
+
+    to: str
+    value_of: str
+
+    def apply(self, name: str, flags: Flags) -> Translation:
+        if self.value_of not in flags:
+            raise UsageError(f"--{name} needs --{self.value_of}")
+        return Renamed(self.to, only_word(self.value_of, flags[self.value_of])).apply(name, flags)
+
+
+@dataclass(frozen=True)
+class Cancels(Rule):
+    """The switch asks for what slimerl does when certain other flags are left out."""
+
+    overrides_flags = True
+
+    others: Words
+    effect: str
+
+    def apply(self, name: str, flags: Flags) -> Translation:
+        if flags[name]:
+            raise UsageError(f"--{name} takes no value, but got {' '.join(flags[name])}")
+        return Translation({}, f"--{name} {self.described}", drops=self.others)
+
+    @property
+    def described(self) -> str:
+        others = " and ".join(f"--{other}" for other in self.others)
+        return f"cancels {others}: {self.effect}"
+
+
+@dataclass(frozen=True)
+class StepOf(Rule):
+    """The flag chooses one of the checkpoints in the folder that another flag names."""
+
+    overrides_flags = True
+
+    folder: str
+
+    def apply(self, name: str, flags: Flags) -> Translation:
+        step = only_word(name, flags[name])
+        if not step.isdecimal():
+            raise UsageError(f"--{name} takes a whole number, but got {step!r}")
+        if self.folder not in flags:
+            raise UsageError(f"--{name} needs --{self.folder}")
+        path = str(Path(only_word(self.folder, flags[self.folder]), f"iter_{int(step):07}"))
+        return Translation({self.folder: (path,)}, f"--{name} is taken as --{self.folder} {path}")
+
+
+@dataclass(frozen=True)
+class LayerCode(Rule):
+    """The flag names slime's code for a family's layers, as a module and a function."""
+
+    known: Words
+    """The modules of the families that slimerl has."""
+    refused: dict[str, str]
+    """Why each of these modules has no counterpart."""
+
+    def apply(self, name: str, flags: Flags) -> Translation:
+        module = flags[name][0] if flags[name] else ""
+        if module in self.known:
+            return Translation({}, f"--{name} is not needed: layers are built from config.json")
+        why = self.refused.get(
+            module, "layers are built from config.json, for the families in docs/models.md"
+        )
+        raise UsageError(f"{_spelt(name, flags[name])} is not supported: {why}")
 
 
 @dataclass(frozen=True)

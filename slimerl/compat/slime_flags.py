@@ -1,6 +1,18 @@
 """Holds the rules for flags that slime itself declares, or once did."""
 
-from slimerl.compat.rules import BuiltIn, Differs, Ours, Refused, Renamed, RoleFile, Rows, Unneeded
+from slimerl.compat.rules import (
+    BuiltIn,
+    Cancels,
+    Copied,
+    Differs,
+    Ours,
+    Refused,
+    Renamed,
+    RoleFile,
+    Rows,
+    StepOf,
+    Unneeded,
+)
 
 ROLLOUTS = {
     "slime.rollout.sglang_rollout.generate_rollout": BuiltIn("that rollout is built in"),
@@ -24,15 +36,18 @@ CLUSTER: Rows = {
     ("http-proxy", "use-distributed-post"): Unneeded(
         "the rollout manager sends each request to an engine itself"
     ),
-    ("router-*", "use-slime-router"): Unneeded(
+    ("router-*", "sglang-router-policy", "use-slime-router"): Unneeded(
         "there is no router; the rollout manager picks each group's engine"
     ),
     ("slime-router-middleware-paths",): Refused("there is no router; use --custom-generate-function-path"),
     ("slime-router-*",): Unneeded("there is no router; the rollout manager picks each group's engine"),
     ("rollout-external",): Unneeded("--rollout-external-engine-addrs alone selects external engines"),
     ("prefill-num-servers",): Refused(
-        "each engine does both prefill and decode; size them with --rollout-num-gpus"
+        "there is no prefill split; each engine does both prefill and decode, on --rollout-num-gpus"
     ),
+    # SGLang has dropped these two.
+    ("sglang-enable-ep-moe",): Copied("sglang-ep-size", value_of="rollout-num-gpus-per-engine"),
+    ("sglang-enable-deepep-moe",): Renamed("sglang-moe-a2a-backend", "deepep"),
 }
 
 WEIGHT_UPDATES: Rows = {
@@ -51,17 +66,12 @@ MODEL: Rows = {
     ("padded-vocab-size",): Unneeded("the vocabulary is padded as TP requires, which changes no result"),
     ("allgather-cp",): Unneeded("how CP ranks divide the tokens changes no result"),
     ("qkv-format",): Unneeded("micro-batches are always packed"),
-    ("ref-ckpt-step",): Refused(
-        "the latest step in --ref-load is read; give a folder whose latest is that step"
-    ),
-    ("opd-teacher-ckpt-step",): Refused(
-        "the latest step in --opd-teacher-load is read; give a folder whose latest is that step"
-    ),
-    ("start-rollout-id",): Refused(
-        "--load resumes where its checkpoint ends; to start at rollout 0 from given weights, use --ref-load"
-    ),
+    ("ref-ckpt-step",): StepOf("ref-load"),
+    ("opd-teacher-ckpt-step",): StepOf("opd-teacher-load"),
     ("megatron-config-path",): RoleFile("its lr for the actor and the critic becomes --lr and --critic-lr"),
     ("critic-lr",): Ours(),
+    ("critic-num-nodes", "critic-num-gpus-per-node"): Unneeded("the critic shares the policy's GPUs"),
+    ("critic-save",): Unneeded("the critic is saved with the policy, in --save"),
     ("critic-*",): Refused(
         "the critic shares the policy's ranks, options and checkpoint, except for --critic-lr"
     ),
@@ -88,8 +98,8 @@ BATCHES: Rows = {
         "the SFT mask follows the model's own chat template, so neither the newline after a turn nor "
         "reasoning that the template drops from earlier turns is trained"
     ),
-    ("use-dynamic-global-batch-size",): Refused(
-        "leave out this and --global-batch-size, and a rollout of any size is one step"
+    ("use-dynamic-global-batch-size",): Cancels(
+        ("global-batch-size", "num-steps-per-rollout"), "a rollout of any size is one step"
     ),
     ("disable-rollout-trim-samples",): Unneeded("no sample is trimmed to fit a batch size"),
     ("eval-min-new-tokens",): Refused("set min_new_tokens in --eval-config"),
@@ -101,7 +111,7 @@ ALGORITHM: Rows = {
         "the KL loss is not weighted by the ratio; use --custom-loss-function-path"
     ),
     ("use-opsm", "opsm-delta"): Refused("mask drifted sequences with --custom-tis-function-path"),
-    ("get-mismatch-metrics",): Refused(
+    ("get-mismatch-metrics",): Unneeded(
         "the log-prob gap is always logged, and a --custom-tis-function-path always runs"
     ),
     ("use-rollout-entropy",): Unneeded("the entropy is logged as train/entropy_loss"),

@@ -24,10 +24,24 @@ class ModelFlag:
     usual: float | None = None
     # Whether Megatron ignores the flag for a model, so that any value is accepted.
     ignored: Callable[[Architecture], object] = lambda model: False
+    # A second value that slime's scripts give for such a model, and that is accepted too.
+    also: Callable[[Architecture], bool | float | str | None] = lambda model: None
 
 
 def _llama3_factor(model: Architecture) -> float | None:
     return model.rope_scaling["factor"] if model.rope_scaling.get("rope_type") == "llama3" else None
+
+
+def _has_yarn(model: Architecture) -> bool:
+    return model.rope_scaling.get("rope_type") == "yarn"
+
+
+def _window_period(model: Architecture) -> int | None:
+    """Return N if every Nth layer attends to all keys, and the others have a window."""
+    full = [number for number, spec in enumerate(model.layer_specs, 1) if not spec.window]
+    if model.sliding_window and full and full == list(range(full[0], model.layers + 1, full[0])):
+        return full[0]
+    return None
 
 
 def _unscaled(model: Architecture) -> bool:
@@ -79,7 +93,9 @@ MODEL_FLAGS = {
     "position-embedding-type": ModelFlag("model_type", lambda m: "rope"),
     "use-rotary-position-embeddings": ModelFlag("model_type", lambda m: True, listed=False),
     "no-position-embedding": ModelFlag("model_type", lambda m: True, listed=False),
-    "max-position-embeddings": ModelFlag("max_position_embeddings", lambda m: m.max_positions, listed=False),
+    "max-position-embeddings": ModelFlag(
+        "max_position_embeddings", lambda m: m.max_positions, listed=False, ignored=lambda m: not _has_yarn(m)
+    ),
     "rotary-base": ModelFlag("rope_theta", lambda m: m.rope_theta),
     "rotary-percent": ModelFlag(
         "partial_rotary_factor", lambda m: 1 if m.latent else m.rotary_share, usual=1
@@ -89,8 +105,27 @@ MODEL_FLAGS = {
     "mscale-all-dim": ModelFlag(
         "rope_scaling", lambda m: m.rope_scaling.get("mscale_all_dim"), ignored=_unscaled
     ),
-    "use-rope-scaling": ModelFlag("rope_scaling", lambda m: _llama3_factor(m) is not None),
-    "rope-scaling-factor": ModelFlag("rope_scaling", _llama3_factor),
+    "use-rope-scaling": ModelFlag(
+        "rope_scaling", lambda m: _llama3_factor(m) is not None, also=lambda m: m.sinks and _has_yarn(m)
+    ),
+    "rope-scaling-factor": ModelFlag(
+        "rope_scaling", _llama3_factor, also=lambda m: m.rope_scaling.get("factor") if m.sinks else None
+    ),
+    "rope-type": ModelFlag(
+        "rope_scaling", lambda m: "yarn" if _has_yarn(m) else "rope", listed=False, ignored=_unscaled
+    ),
+    "softmax-type": ModelFlag("model_type", lambda m: "learnable" if m.sinks else "vanilla", listed=False),
+    # Megatron counts the keys before and after the query, and slime's scripts count the query too.
+    "window-size": ModelFlag(
+        "sliding_window",
+        lambda m: m.sliding_window and f"{m.sliding_window - 1},0",
+        listed=False,
+        also=lambda m: m.sliding_window and f"{m.sliding_window},0",
+    ),
+    "window-attn-skip-freq": ModelFlag("layer_types", _window_period, listed=False),
+    "quick-geglu": ModelFlag("model_type", lambda m: bool(m.swiglu_limit), listed=False),
+    "glu-linear-offset": ModelFlag("model_type", lambda m: 1 if m.swiglu_limit else 0, listed=False),
+    "activation-func-clamp-value": ModelFlag("swiglu_limit", lambda m: m.swiglu_limit, listed=False),
     "rotary-scaling-factor": ModelFlag(
         "rope_scaling", lambda m: m.rope_scaling.get("factor", 1), listed=False
     ),
@@ -133,13 +168,16 @@ def check_model_args(flags: dict[str, tuple[str, ...]], model: Architecture) -> 
 def _difference(name: str, words: tuple[str, ...], model: Architecture) -> str | None:
     """Say what config.json has in place of the flag's value, or return None if the two agree."""
     expected = MODEL_FLAGS[name].expected(model)
+    also = MODEL_FLAGS[name].also(model)
     given = " ".join(words)
     if isinstance(expected, bool):
         if words:
             raise UsageError(f"--{name} takes no value, but got {given}")
-        return None if expected else "does not have that"
+        return None if expected or also else "does not have that"
     if not words:
         raise UsageError(f"--{name} takes a value")
+    if also is not None and _equal(given, also):
+        return None
     if expected is None:
         return "has none"
     if name == "moe-layer-freq":

@@ -30,6 +30,8 @@ class Translation:
     """The flags that take its place."""
     note: str | None = None
     """What to tell the user about the change."""
+    drops: Words = ()
+    """Other flags that the user gave, and that no longer apply. Only a rule that overrides flags has any."""
 
 
 class Rule:
@@ -93,6 +95,8 @@ def translate(flags: Flags, rules: Rules) -> tuple[Flags, list[str]]:
             continue
         translation = rule.apply(name, flags)
         translated |= translation.flags
+        for dropped in translation.drops:
+            translated.pop(dropped, None)
         if translation.note:
             notes.append(translation.note)
     return translated, notes

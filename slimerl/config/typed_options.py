@@ -340,12 +340,21 @@ class TrainOptions(TypedDict, total=False):
     """Folder to resume from. A Hugging Face or slime folder gives its weights only."""
     ckpt_step: int | None
     """Resume from the checkpoint of this rollout in --load, and not from the latest."""
+    finetune: bool
+    """Take only the weights of --load, and start a fresh run from them."""
+    no_load_optim: bool
+    """Resume from --load, but start the optimizer's state afresh."""
+    start_rollout_id: int | None
+    """Refuse to start unless the run's first rollout is this one. It is --load that decides which it is."""
     save_interval: int | None
     """Rollouts between saves and exports. Both also happen after the last rollout."""
     async_save: bool
     """Copy checkpoints and exports to host memory, and write them while training goes on."""
     keep_last_checkpoints: int | None
     """Delete older checkpoints once a new one is complete. Default: keep all."""
+    save_retain_interval: int | None
+    """Keep for good the checkpoint after every this many rollouts. Of the others, keep only the last, or
+    --keep-last-checkpoints."""
     keep_best: str | None
     """An evaluation's metric, such as eval/NAME or eval/NAME/loss. The checkpoint with the best value is
     saved, never deleted, and exported to best/ in --save."""
@@ -407,9 +416,9 @@ class TrainOptions(TypedDict, total=False):
     pipeline_model_parallel_size: int
     """Pipeline stages (PP). Default: 1."""
     decoder_first_pipeline_num_layers: int | None
-    """Layers in the first stage, for uneven stages."""
+    """Layers in the first stage. Default: it and the last stage take up what does not divide."""
     decoder_last_pipeline_num_layers: int | None
-    """Layers in the last stage, for uneven stages."""
+    """Layers in the last stage. Default: it and the first stage take up what does not divide."""
     context_parallel_size: int
     """Ranks that split each micro-batch's tokens (CP). Default: 1."""
     expert_model_parallel_size: int

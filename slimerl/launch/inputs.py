@@ -146,6 +146,7 @@ def read_inputs(config: Config, plan: Plan, recipe: Recipe) -> Inputs:
         draws = inputs.draws_for_epochs(config.batch.num_epoch or 0)
         num_rollout = rollouts_to_train(draws, config, loaded)
     args.num_rollout = num_rollout
+    args.start_rollout_id = loaded.rollout_id + 1 if loaded else 0
     check_outputs(config, num_rollout, writes_weights=plan.trainer is not None)
     total_steps = count_steps(config, plan, num_rollout, loaded)
     return replace(inputs, num_rollout=num_rollout, total_steps=total_steps)

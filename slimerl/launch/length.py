@@ -25,7 +25,7 @@ def load_folder(config: Config) -> Path | None:
 
 def loaded_checkpoint(config: Config) -> Checkpoint | None:
     """Return the checkpoint of ours that --load resumes, if there is one."""
-    root = load_folder(config)
+    root = None if config.checkpoint.finetune else load_folder(config)
     folder = latest_folder(root) if root else None
     return read_checkpoint(folder) if folder else None
 

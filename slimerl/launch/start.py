@@ -45,6 +45,7 @@ class Start:
     frozen: dict[str, FrozenWeights] = field(default_factory=dict)
     origin_record: Origin | None = None
     best_so_far: best.Best | None = None
+    fresh_optimizer: bool = False  # the checkpoint's optimizer state is not read
 
     @property
     def rollout_id(self) -> int:
@@ -91,7 +92,12 @@ def find_start(inputs: Inputs, restarting: Start | None = None) -> Start:
         initial_adapter=initial_adapter,
         origin_record=_origin_record(weights["policy"], base, checkpoint, inputs),
         best_so_far=best_so_far(config, inputs.criterion, checkpoint),
+        fresh_optimizer=_has_fresh_optimizer(checkpoint, inputs, restarting),
     )
+    if not restarting:
+        _check_first_rollout(start, inputs)
+    if start.fresh_optimizer:
+        log.info("the optimizer starts afresh, because of --no-load-optim")
     if checkpoint or config.checkpoint.save:
         start = replace(start, frozen=_frozen_weights(start, inputs))
     if checkpoint:
@@ -110,8 +116,12 @@ def _find_loaded(inputs: Inputs, is_restart: bool) -> tuple[Path | None, Checkpo
     """
     save = inputs.config.checkpoint.save
     saved = latest_folder(Path(save).resolve()) if save else None
-    loaded = saved if is_restart and saved else _loaded(inputs)
+    continues = is_restart and saved is not None
+    loaded = saved if continues else _loaded(inputs)
     checkpoint = read_checkpoint(loaded) if loaded else None
+    if checkpoint and inputs.config.checkpoint.finetune and not continues:
+        _check_finetune(checkpoint, saved)
+        checkpoint = None
     if save and saved:
         _check_save(save, saved, loaded, checkpoint)
     if loaded:
@@ -122,6 +132,43 @@ def _find_loaded(inputs: Inputs, is_restart: bool) -> tuple[Path | None, Checkpo
             "the optimizer, the step and the data position are not restored"
         )
     return loaded, checkpoint
+
+
+def _check_finetune(checkpoint: Checkpoint, saved: Path | None) -> None:
+    """Refuse --finetune where a fresh run cannot start from the checkpoint's weights."""
+    if saved and saved.samefile(checkpoint.folder):
+        raise UsageError(
+            f"--finetune would start afresh in the --save folder of {checkpoint.folder}. "
+            "Leave it out to resume, or save to another folder"
+        )
+    if checkpoint.lora:
+        raise UsageError(
+            f"--finetune: {checkpoint.folder} holds only an adapter; "
+            "write it with `slimerl export --adapter-only`, and give that as --load"
+        )
+
+
+def _has_fresh_optimizer(checkpoint: Checkpoint | None, inputs: Inputs, restarting: Start | None) -> bool:
+    """Tell whether --no-load-optim applies. It does not to a checkpoint that this run has saved since."""
+    if restarting:
+        return restarting.fresh_optimizer and restarting.checkpoint == checkpoint
+    return checkpoint is not None and inputs.config.checkpoint.no_load_optim
+
+
+def _check_first_rollout(start: Start, inputs: Inputs) -> None:
+    """Refuse a run that does not start at --start-rollout-id."""
+    wanted = inputs.config.checkpoint.start_rollout_id
+    if wanted is None or wanted == start.rollout_id:
+        return
+    if not start.checkpoint:
+        raise UsageError(
+            f"--start-rollout-id {wanted}, but no checkpoint of slimerl is resumed, so the run starts at 0"
+        )
+    advice = f"--ckpt-step {wanted - 1}" if wanted else "--finetune"
+    raise UsageError(
+        f"--start-rollout-id {wanted}, but {start.checkpoint.folder} resumes at rollout {start.rollout_id}. "
+        f"Leave the flag out to resume there, or add {advice}"
+    )
 
 
 def _check_data(start: Start, inputs: Inputs) -> None:

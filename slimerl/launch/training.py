@@ -46,6 +46,7 @@ def trainer_setup(inputs: Inputs, start: Start, run_dir: Path) -> TrainerSetup:
         hf_folder=inputs.hf_folder,
         weights=start.weights,
         resumed=start.resumed,
+        fresh_optimizer=start.fresh_optimizer,
         total_steps=inputs.total_steps,
         end_token=source.end_token,
         chat_template=source.chat_template,

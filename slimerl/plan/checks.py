@@ -17,6 +17,7 @@ REQUIRES = {
     "overlong_penalty": ("overlong_buffer_len",),
     "train_vision_tower": ("multimodal_keys",),
     "ckpt_step": ("load",),
+    "save_retain_interval": ("save_interval",),
     "keep_best": ("save",),
     "keep_best_mode": ("keep_best",),
     "sft_data_min_reward": ("save_sft_data",),
@@ -109,6 +110,9 @@ def _check_rollouts(config: Config) -> None:
         raise UsageError(
             f"--over-sampling-batch-size {started} is below --rollout-batch-size {batch.rollout_batch_size}"
         )
+    saves = config.checkpoint
+    if (saves.save_retain_interval or 0) % (saves.save_interval or 1):
+        raise UsageError("--save-retain-interval must be a multiple of --save-interval")
     dump = config.debug.save_debug_rollout_data
     if dump and "{rollout_id}" not in dump and batch.num_rollout != 1:
         raise UsageError(

@@ -59,9 +59,25 @@ def check_first_stage(parallel: ParallelOptions, model: Architecture) -> None:
         )
 
 
+def shorter_or_longer_ends(stages: int, layers: int) -> dict[str, int]:
+    """Return the options for the first and the last stage, with which the others can be equal.
+
+    Those two also hold the embedding and the output layer, so they are the shorter ones if that can be.
+    """
+    for middle in (math.ceil(layers / stages), layers // stages):
+        first = (layers - middle * (stages - 2) + 1) // 2
+        last = layers - middle * (stages - 2) - first
+        if last >= 1:
+            ends = {"decoder_first_pipeline_num_layers": first, "decoder_last_pipeline_num_layers": last}
+            return {name: count for name, count in ends.items() if count != middle}
+    return {}
+
+
 def stage_layers(parallel: ParallelOptions, layers: int) -> list[int]:
     """Return how many layers each pipeline stage holds. Refuse stages that cannot share them equally."""
     stages = parallel.pipeline_model_parallel_size
+    if stages > layers:
+        raise UsageError(f"--pipeline-model-parallel-size {stages} is more than the model's {layers} layers")
     in_first = parallel.decoder_first_pipeline_num_layers
     in_last = parallel.decoder_last_pipeline_num_layers
     # Each of these is a list of one stage if the user gave its size, and empty otherwise.

@@ -273,6 +273,7 @@ class TrainerSetup:
     base: Path | None = None  # under LoRA, the frozen weights of a resumed policy
     initial_adapter: Path | None = None  # a PEFT adapter that a fresh run starts from
     origin: Path | None = None  # the Hugging Face model that the run began with, if not --hf-checkpoint
+    fresh_optimizer: bool = False  # the resumed models load only their weights
     trains: bool = True  # if not, the rank holds no gradients and no optimizer
 
 

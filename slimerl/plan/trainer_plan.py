@@ -9,7 +9,13 @@ from slimerl.plan.expert_dispatch import uses_deep_ep
 from slimerl.plan.fp8_engines import has_fp8_cache, has_fp8_engines
 from slimerl.plan.lora_plan import plan_lora
 from slimerl.plan.mode import Mode
-from slimerl.plan.model_split import check_first_stage, check_split, lockstep_ranks
+from slimerl.plan.model_split import (
+    check_first_stage,
+    check_split,
+    lockstep_ranks,
+    shorter_or_longer_ends,
+    stage_layers,
+)
 from slimerl.plan.plan import Packing, ProcessSettings, TrainerPlan
 from slimerl.plan.process_settings import trainer_settings
 from slimerl.types.errors import UsageError
@@ -102,10 +108,7 @@ def _parallel(mode: Mode) -> ParallelOptions:
     if not mode.model.experts:
         notes.unused("the model has no experts", ["expert_tensor_parallel_size"])
         applied["expert_tensor_parallel_size"] = 1
-    if parallel.pipeline_model_parallel_size == 1:
-        uneven_stage_options = ["decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"]
-        notes.unused("there is one pipeline stage", uneven_stage_options)
-        applied |= dict.fromkeys(uneven_stage_options, None)
+    applied |= _stage_options(mode)
     if parallel.recompute_granularity == "selective":
         notes.unused("attention scores are never stored", ["recompute_granularity"])
     parallel = parallel.model_copy(update=applied)
@@ -113,6 +116,23 @@ def _parallel(mode: Mode) -> ParallelOptions:
     if mode.config.data.multimodal_keys:
         check_first_stage(parallel, mode.model)
     return parallel
+
+
+def _stage_options(mode: Mode) -> dict[str, int | None]:
+    """Return the sizes of the first and the last stage, where they are not as the user gave them."""
+    parallel = mode.config.parallel
+    stages = parallel.pipeline_model_parallel_size
+    names = ["decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"]
+    if stages == 1:
+        mode.notes.unused("there is one pipeline stage", names)
+        return dict.fromkeys(names, None)
+    if parallel.decoder_first_pipeline_num_layers or parallel.decoder_last_pipeline_num_layers:
+        return {}
+    ends = shorter_or_longer_ends(stages, mode.model.layers)
+    if ends:
+        counts = stage_layers(parallel.model_copy(update=ends), mode.model.layers)
+        mode.notes.add(f"the pipeline stages are uneven, with {' + '.join(map(str, counts))} layers")
+    return {**ends}
 
 
 def _packing(mode: Mode, parallel: ParallelOptions) -> Packing:

@@ -29,7 +29,8 @@ VALIDATION_OPTIONS = (
 # The options on the left are read only if one of the options on the right is set.
 UNUSED_WITHOUT = {
     ("save_interval", "async_save"): ("save", "save_hf"),
-    ("keep_last_checkpoints", "no_save_optim"): ("save",),
+    ("keep_last_checkpoints", "save_retain_interval", "no_save_optim"): ("save",),
+    ("finetune", "no_load_optim"): ("load",),
     ("mask_offpolicy_in_partial_rollout",): ("partial_rollout",),
     ("overlap_cpu_optimizer_d2h_h2d",): ("optimizer_cpu_offload",),
     ("lr_warmup_init",): ("lr_warmup_iters", "lr_warmup_fraction"),

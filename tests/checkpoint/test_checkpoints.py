@@ -33,13 +33,13 @@ from tests.checkpoint.crashes import Killed, fail_from
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def save(root, rollout_id, keep=1, spared=(), run_id="run"):
+def save(root, rollout_id, keep=1, spared=(), run_id="run", retain_interval=None, lora=None):
     folder = folders.begin(root, rollout_id)
     (folder / "critic").mkdir()
     for name in (".metadata", "__0_0.distcp", "critic/.metadata"):
         (folder / name).write_text(f"weights {rollout_id}")
-    checkpoint = Checkpoint(folder, rollout_id, 2 * rollout_id, run_id)
-    folders.commit(checkpoint, {"offset": rollout_id}, keep, spared)
+    checkpoint = Checkpoint(folder, rollout_id, 2 * rollout_id, run_id, lora=lora)
+    folders.commit(checkpoint, {"offset": rollout_id}, keep, spared, retain_interval)
 
 
 def loadable(root):
@@ -84,6 +84,13 @@ def test_only_our_oldest_checkpoints_are_deleted(tmp_path):
     for rollout_id in (1, 2, 3):
         save(tmp_path, rollout_id, keep=2)
     assert sorted(path.name[-1] for path in tmp_path.glob("iter_*")) == ["0", "2", "3"]
+
+
+def test_a_retained_checkpoint_is_never_deleted(tmp_path):
+    options = parse(["--hf-checkpoint", "m", "--save-retain-interval", "3"]).checkpoint
+    for rollout_id in range(8):
+        save(tmp_path, rollout_id, keep=options.latest_kept, retain_interval=3)
+    assert sorted(path.name[-1] for path in tmp_path.glob("iter_*")) == ["2", "5", "7"]
 
 
 def test_a_checkpoint_that_holds_a_users_file_or_the_reference_is_kept(tmp_path):
@@ -233,6 +240,44 @@ def test_an_earlier_checkpoint_can_be_chosen(start, tmp_path):
     for rollout_id in (1, 3):
         save(tmp_path / "saved", rollout_id, keep=None)
     assert start(f"--load {tmp_path}/saved --ckpt-step 1").rollout_id == 2
+
+
+def test_finetune_takes_only_the_weights_and_a_restart_still_resumes(start, tmp_path):
+    save(tmp_path / "sft", 3)
+    flags = f"--load {tmp_path}/sft --save {tmp_path}/rl --finetune --start-rollout-id 0"
+    first = start(flags)
+    assert (first.rollout_id, first.resumed) == (0, set())
+    assert first.weights == {"policy": tmp_path / "sft/iter_0000003"}
+    assert start(flags, first).rollout_id == 0
+    save(tmp_path / "rl", 1, run_id=first.run_id)
+    assert start(flags, first).rollout_id == 2
+
+
+def test_no_load_optim_does_not_apply_to_what_the_run_saves(start, tmp_path):
+    save(root := tmp_path / "saved", 3)
+    flags = f"--load {root} --save {root} --no-load-optim --start-rollout-id 4"
+    first = start(flags)
+    assert first.fresh_optimizer and start(flags, first).fresh_optimizer
+    save(root, 5)
+    assert not start(flags, first).fresh_optimizer
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--load {0}/saved --save {0}/saved --finetune", "Leave it out to resume"),
+        ("--load {0}/adapter --finetune", "holds only an adapter"),
+        ("--load {0}/saved --start-rollout-id 0", "resumes at rollout 4. .* add --finetune"),
+        ("--load {0}/saved --start-rollout-id 2", "add --ckpt-step 1"),
+        ("--start-rollout-id 2", "the run starts at 0"),
+        ("--save {0}/new --save-interval 4 --save-retain-interval 6", "a multiple of --save-interval"),
+    ],
+)
+def test_flags_that_contradict_the_start_are_refused(start, tmp_path, flags, message):
+    save(tmp_path / "saved", 3)
+    save(tmp_path / "adapter", 3, lora={"flags": "--lora-rank 4"})
+    with pytest.raises(UsageError, match=message):
+        start(flags.format(tmp_path))
 
 
 @pytest.mark.parametrize("flags", ["--load saved --ckpt-step 2", "--load-debug-rollout-data {rollout_id}.pt"])

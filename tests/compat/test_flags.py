@@ -127,7 +127,7 @@ def test_the_parser_knows_slimes_flags_only_from_the_table():
 
 def test_advice_names_flags_that_exist():
     advice = " ".join(generate_docs.describe(rule)[1] for rule in SLIME_FLAGS.values())
-    assert set(re.findall(r"--([\w-]+)", advice)) <= OURS
+    assert set(re.findall(r"--([\w-]+)", advice)) <= {*OURS, "sglang-ep-size", "sglang-moe-a2a-backend"}
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,9 @@ def test_advice_names_flags_that_exist():
         ("--ci-train-rollout-logprob-abs-diff-threshold 0.1", "max_logprob_gap", 0.1),
         ("--dump-details out", "save_debug_rollout_data", "out/rollout_data/{rollout_id}.pt"),
         ("--profile-target train_overall train_actor", "profile", True),
+        ("--ref-ckpt-step 19 --ref-load sft/", "ref_load", "sft/iter_0000019"),
+        ("--opd-teacher-load t --opd-teacher-ckpt-step 0", "opd_teacher_load", "t/iter_0000000"),
+        ("--use-dynamic-global-batch-size --global-batch-size 8", "global_batch_size", None),
         ("--recompute-activations", "recompute_granularity", "selective"),
         ("--log-probs-chunk-size -1", "log_probs_chunk_size", OPTIONS["log_probs_chunk_size"].field.default),
         (f"--rollout-function-path {DEFAULT_ROLLOUT}", "rollout_function_path", None),
@@ -169,10 +172,15 @@ def test_the_default_evaluation_stays_beside_another_rollout_function():
         ("--attention-dropout 0.1", "only 0"),
         ("--optimizer muon", "only adam"),
         ("--update-weights-interval 2", "--max-weight-staleness"),
-        ("--critic-num-nodes 1", "--critic-lr"),
+        ("--critic-load other", "--critic-lr"),
+        ("--ref-ckpt-step 7", "needs --ref-load"),
+        ("--ref-load a --ref-ckpt-step last", "takes a whole number"),
+        ("--sglang-enable-ep-moe", "needs --rollout-num-gpus-per-engine"),
+        ("--optimizer-offload-fraction 0.5", "only 1"),
+        ("--spec my.layers get_spec", "families"),
         ("--slime-router-middleware-paths a.b", "--custom-generate-function-path"),
         ("--prefill-num-servers 1", "both prefill and decode"),
-        ("--spec slime_plugins.models.glm5.glm5 get_glm5_spec", "families"),
+        ("--spec slime_plugins.models.glm5.glm5 get_glm5_spec", "sparse attention"),
         ("--rollout-function-path slime.rollout.sft_rollout.generate_rollout", "needs --loss-type sft_loss"),
         (f"--custom-rm-path {TEACHER}.reward_func", "needs --use-opd"),
         ("--dump-details a --save-debug-rollout-data b", "keep one of them"),

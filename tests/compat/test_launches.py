@@ -14,11 +14,9 @@ from slimerl.launch import preview
 
 LAUNCHES = Path(__file__).parents[3] / "shared/data/slime-launches.jsonl"
 REFUSED = {  # by a part of the script's name
-    "delta": "47 layers for 2 equal stages",  # its flags for deltas pass
     "glm5": "sparse attention",
     "mimo|run-glm4.7-30B": "multi-token prediction",
-    "mooncake": "prefill",
-    "fanout": "_fanout_test_helpers",
+    "mooncake": "prefill split",
 }
 
 
@@ -26,10 +24,8 @@ REFUSED = {  # by a part of the script's name
 @pytest.mark.slow
 @pytest.mark.skipif(not LAUNCHES.exists(), reason="slime's launches are absent")
 def test_each_passes_or_is_refused_by_name(tmp_path, monkeypatch):
-    server_flags, check = (
-        {},
-        preview.check_server_flags,
-    )  # SGLang's parser takes seconds, so it gets them at once
+    server_flags = {}  # SGLang's parser takes seconds, so it gets them all at once
+    check = preview.check_server_flags
     monkeypatch.setattr(preview, "check_server_flags", lambda flags, unset: server_flags.update(flags))
     for number, job in enumerate(map(json.loads, LAUNCHES.read_text().splitlines())):
         for name, content in job["files"].items():

@@ -107,6 +107,21 @@ async def test_a_generate_function_and_a_reward_in_a_worker_run_unchanged(stack,
 
 
 @in_a_loop
+async def test_the_hooks_of_slimes_test_of_several_pieces(stack, tmp_path, monkeypatch):
+    hooks = "slime.rollout._fanout_test_helpers"
+    monkeypatch.setenv("SLIME_FANOUT_TEST_COUNTER_FILE", str(tmp_path / "calls"))
+    flags = f"--custom-generate-function-path {hooks}.compact_generate --rollout-max-response-len 3"
+    async with stack(f"{flags} --rollout-batch-size 2 --n-samples-per-prompt 2") as run:
+        samples = (await run.manager.sample(0)).samples
+    assert [sample.rollout_id for sample in samples] == [0, 1, 1, 2, 2, 2, 3]
+    assert sorted((tmp_path / "calls").read_text().split()) == ["0", "1", "2", "3"]
+    for sample in samples:
+        sample.reward = float(sample.index == 0)
+    _, advantages = load_function(f"{hooks}.grpo_normalize_by_group_index")(run.inputs.args, samples)
+    assert advantages == pytest.approx([2 / 3**0.5, -1 / 3**0.5, -1 / 3**0.5, 0, 0, 0, 0], abs=1e-5)
+
+
+@in_a_loop
 async def test_each_run_has_one_generate_state(stack):
     state = slime("rollout.sglang_rollout.GenerateState")
     for limit in (3, 4):

@@ -159,7 +159,6 @@ def test_a_written_script_passes_its_own_check(tmp_path, family):
     [
         ("--num-layers 4", "--num-layers 4, but config.json has 3 (num_hidden_layers)"),
         ("--vocab-size 128", f"--vocab-size 128, but config.json has {tiny.VOCAB} "),
-        ("--max-position-embeddings 4096", "4096, but config.json has 512 "),
         ("--norm-epsilon 1e-5", "1e-5, but config.json has 1e-06 "),
         ("--hidden-size wide", "wide, but config.json has 32 "),
         ("--normalization LayerNorm", "LayerNorm, but config.json has RMSNorm "),

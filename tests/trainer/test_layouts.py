@@ -94,7 +94,7 @@ def test_the_flops_count_only_the_keys_in_a_window(tiny_model):
 
 
 def test_uneven_stages(tiny_model, tmp_path):
-    check(tiny_model(num_hidden_layers=3), f"{SMALL} {PP} --decoder-last-pipeline-num-layers 1", tmp_path)
+    check(tiny_model(num_hidden_layers=3), f"{SMALL} {PP}", tmp_path)
 
 
 def test_several_steps_at_a_temperature(tiny_model, tmp_path):

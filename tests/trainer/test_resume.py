@@ -46,14 +46,17 @@ def test_resume(tiny_model, tmp_path, family, flags, before, after):
     assert oracle.weight_error(oracle.load(tmp_path / "unbroken"), tmp_path / "resumed") < 1e-4
 
 
-def test_without_the_optimizer_adam_starts_afresh(tiny_model, tmp_path):
+@pytest.mark.parametrize("saves_it", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_without_the_optimizer_adam_starts_afresh(tiny_model, tmp_path, saves_it):
     model, trained = tiny_model(), oracle.load(tiny_model())
     for samples in ROLLOUTS:
         papers.train(trained, [samples])
+    saving = "" if saves_it else "--no-save-optim --save unused"
+    loading = "--no-load-optim" if saves_it else ""
+    ranks.train(model, f"{TWO_STEPS} {TP} {saving}", ROLLOUTS[:1], save=tmp_path / "saved")
     ranks.train(
-        model, f"{TWO_STEPS} {TP} --no-save-optim --save unused", ROLLOUTS[:1], save=tmp_path / "saved"
+        model, f"{TWO_STEPS} {loading}", ROLLOUTS[1:], tmp_path / "export", resume=tmp_path / "saved", first=1
     )
-    ranks.train(model, TWO_STEPS, ROLLOUTS[1:], tmp_path / "export", resume=tmp_path / "saved", first=1)
     assert oracle.weight_error(trained, tmp_path / "export") < 1e-4
 
 

@@ -67,9 +67,9 @@ class ParallelOptions(Options):
     pipeline_model_parallel_size: Positive = 1
     """Pipeline stages (PP)."""
     decoder_first_pipeline_num_layers: Positive | None = None
-    """Layers in the first stage, for uneven stages."""
+    """Layers in the first stage. Default: it and the last stage take up what does not divide."""
     decoder_last_pipeline_num_layers: Positive | None = None
-    """Layers in the last stage, for uneven stages."""
+    """Layers in the last stage. Default: it and the first stage take up what does not divide."""
     context_parallel_size: Positive = 1
     """Ranks that split each micro-batch's tokens (CP)."""
     expert_model_parallel_size: Positive = 1
@@ -308,12 +308,21 @@ class CheckpointOptions(Options):
     """Folder to resume from. A Hugging Face or slime folder gives its weights only."""
     ckpt_step: Count | None = None
     """Resume from the checkpoint of this rollout in --load, and not from the latest."""
+    finetune: bool = False
+    """Take only the weights of --load, and start a fresh run from them."""
+    no_load_optim: bool = False
+    """Resume from --load, but start the optimizer's state afresh."""
+    start_rollout_id: Count | None = None
+    """Refuse to start unless the run's first rollout is this one. It is --load that decides which it is."""
     save_interval: Positive | None = None
     """Rollouts between saves and exports. Both also happen after the last rollout."""
     async_save: bool = False
     """Copy checkpoints and exports to host memory, and write them while training goes on."""
     keep_last_checkpoints: Positive | None = None
     """Delete older checkpoints once a new one is complete. Default: keep all."""
+    save_retain_interval: Positive | None = None
+    """Keep for good the checkpoint after every this many rollouts. Of the others, keep only the last, or
+    --keep-last-checkpoints."""
     keep_best: str | None = None
     """An evaluation's metric, such as eval/NAME or eval/NAME/loss. The checkpoint with the best value is
     saved, never deleted, and exported to best/ in --save."""
@@ -323,6 +332,13 @@ class CheckpointOptions(Options):
     """Leave the optimizer's state out, so that a resume starts it afresh."""
     save_hf: PathText | None = None
     """Folder for a Hugging Face export. May contain {rollout_id}."""
+
+    @property
+    def latest_kept(self) -> int | None:
+        """How many of the latest checkpoints are kept, or None if all are."""
+        if self.save_retain_interval:
+            return self.keep_last_checkpoints or 1
+        return self.keep_last_checkpoints
 
     @property
     def exports(self) -> bool:
