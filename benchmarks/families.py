@@ -1,8 +1,8 @@
 """Measures the trainer's TFLOP/s for each family on one GPU: `python -m benchmarks.families [NAME...]`.
 
 A model has random weights and its released layer sizes, but few layers and few experts. Its vocabulary is
-cut as its layers are, so that the output layer keeps its share of the work. Each result is kept, and the
-table is made from all that are there.
+cut as its layers are, so that the output layer keeps its share of the work, or further to save memory. Each
+result is kept, and the table is made from all that are there.
 """
 
 import argparse
@@ -30,6 +30,7 @@ GROUP = GroupLengths(prompt=1024, responses=[1536, 1536])
 GROUP_TOKENS = GROUP.prompt + sum(GROUP.responses)
 UPDATE_FLOPS = 500e12  # one to two seconds on Hopper
 VOCAB_MULTIPLE = 128
+MOST_EMBEDDINGS = 70e6  # parameters; with their optimizer's state, they take over 1 GiB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,19 @@ CUTS = {
     "qwen3-next-80B-A3B": Cut(layers=4, fields={"num_experts": 16}),
     "minimax-m2": Cut(layers=1, fields={"num_local_experts": 32, "attn_type_list": [1]}),
     "phi-4": Cut(layers=1),
+    "mimo-7B": Cut(layers=2),
+    "gemma3-4B": Cut(layers=6, micro_batch=4096),
+    "gemma4-31B": Cut(
+        layers=2, micro_batch=4096, fields={"layer_types": ["sliding_attention", "full_attention"]}
+    ),
+    "gemma4-26B-A4B": Cut(layers=6, micro_batch=4096, fields={"num_experts": 8}),
+    "nemotron-h-8B": Cut(layers=5, micro_batch=4096, fields={"hybrid_override_pattern": "M-M*-"}),
+    "nemotron3-nano-30B-A3B": Cut(
+        layers=7, fields={"hybrid_override_pattern": "MEMEM*E", "n_routed_experts": 8}
+    ),
+    "nemotron3-super-120B-A12B": Cut(
+        layers=3, fields={"hybrid_override_pattern": "M*E", "n_routed_experts": 32}
+    ),
 }
 
 
@@ -61,7 +75,8 @@ def measure(name: str) -> training.Results:
     cut = CUTS[name]
     with tempfile.TemporaryDirectory() as folder:
         whole = read_architecture(released.config_only(Path(folder) / "whole", name))
-        vocab = VOCAB_MULTIPLE * round(whole.vocab * cut.layers / whole.layers / VOCAB_MULTIPLE)
+        share = min(cut.layers / whole.layers, MOST_EMBEDDINGS / whole.embeddings)
+        vocab = VOCAB_MULTIPLE * round(share * whole.vocab / VOCAB_MULTIPLE)
         with torch.device("cuda"):
             checkpoint = released.model(
                 Path(folder) / "cut", name, num_hidden_layers=cut.layers, vocab_size=vocab, **cut.fields
