@@ -228,9 +228,10 @@ def _copy_settings(setup: TrainerSetup, folder: Path) -> None:
     config = json.loads((source / "config.json").read_bytes()) | setup.plan.model.implied_fields
     for part in (config, config.get("text_config", {})):
         part.pop("quantization_config", None)
-        part.pop("auto_map", None)  # under trust_remote_code, loaders would look for code that is not copied
         if part.pop("torch_dtype", None) or "dtype" in part:
             part["dtype"] = dtype
+    if "auto_map" in config and _transformers_knows(config["model_type"]):
+        del config["auto_map"]  # under trust_remote_code, loaders would look for code that is not copied
     _write_json(folder / "config.json", config | {"dtype": dtype})
     for name in (*export_folder.tokenizer_files(source), "generation_config.json"):
         if (source / name).exists():
@@ -242,6 +243,12 @@ def _copy_settings(setup: TrainerSetup, folder: Path) -> None:
             _write_json(path, settings)
     if setup.end_token is not None:
         _add_end_token(folder / "generation_config.json", setup.end_token, config)
+
+
+def _transformers_knows(model_type: str) -> bool:
+    from transformers import CONFIG_MAPPING  # slow to import
+
+    return model_type in CONFIG_MAPPING
 
 
 def _add_end_token(path: Path, end_token: int, config: dict[str, Any]) -> None:

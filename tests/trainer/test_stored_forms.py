@@ -64,6 +64,9 @@ def test_fp8_loads_with_partial_blocks_and_slices_that_start_inside_one(tiny_mod
     assert_same(tmp_path / "export", meant)
     exported = AutoConfig.from_pretrained(tmp_path / "export", trust_remote_code=True)
     assert not hasattr(exported, "quantization_config")
+    tiny.edit_config(model, model_type="kimi_k2")  # which only its own code loads
+    ranks.train(model, "", [], tmp_path / "kimi")
+    assert "auto_map" in json.loads((tmp_path / "kimi/config.json").read_text())
     save_file(
         {k: x for k, x in oracle.tensors(model).items() if "o_proj.weight_scale" not in k},
         model / "model.safetensors",
