@@ -21,6 +21,7 @@ from slimerl.plan.server_flags import (
     FP8_CACHES,
     adapter_flags,
     cache_dtype,
+    check_same_rope,
     decode_flags,
     has_draft,
     installed_kernel_flags,
@@ -92,6 +93,8 @@ def check_group(mode: Mode, group: EngineGroup, transport: Transport | None) -> 
         name, reason = problem
         raise UsageError(f"--sglang-{name.replace('_', '-')} {settings[name]} cannot work: {reason}")
 
+    if transport:
+        check_same_rope(flags)
     if transport and model.experts and flags.get("moe-runner-backend") == ("auto",):
         raise UsageError("--sglang-moe-runner-backend auto may pick one that repacks the experts; use triton")
     if mode.device == "cpu" and "rl-on-policy-target" in flags:

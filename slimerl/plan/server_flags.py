@@ -85,6 +85,18 @@ def _overridden_fields(flags: Flags) -> dict[str, object]:
         raise UsageError(f"--sglang-{OVERRIDES} {text} is not a JSON object") from None
 
 
+def check_same_rope(user: Flags) -> None:
+    """Refuse an override of RoPE in an engine that the trainer updates. Qwen's model cards suggest one."""
+    fields = _overridden_fields(user)
+    text = fields.get("text_config")
+    for name in (*fields, *(text if isinstance(text, dict) else ())):
+        if "rope" in name or "rotary" in name:
+            raise UsageError(
+                f"--sglang-{OVERRIDES} would change {name} in the engines, but not in the trainer; "
+                "set it in the config.json of --hf-checkpoint"
+            )
+
+
 def _check_cache_dtype(user: Flags, device: Device, model: Architecture) -> None:
     dtype = cache_dtype(user)
     if dtype not in FP8_CACHES:

@@ -124,6 +124,14 @@ def test_external_engines_that_could_not_record_routes_are_noted():
     assert any("cannot record these routes" in line for line in plan.notes)
 
 
+@pytest.mark.parametrize("fields", ['{"rope_scaling":{}}', '{"text_config":{"rope_parameters":{}}}'])
+def test_rope_is_not_changed_for_the_engines_alone(fields):
+    flags = f"--sglang-json-model-override-args {fields}"
+    with pytest.raises(UsageError, match="in the engines, but not in the trainer"):
+        plan_for(QWEN3_1_7B, flags)
+    assert plan_for(QWEN3_1_7B, f"{flags} --debug-rollout-only").generation
+
+
 def test_an_engine_is_told_what_the_config_only_implies():
     config = {"model_type": "minimax_m2", "quantization_config": tiny.int4_config(actorder="weight")}
     (engine,) = plan_for(config | tiny.settings("minimax_m2")).generation.engines
