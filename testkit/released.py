@@ -40,6 +40,22 @@ def _delta_net(value_heads):
     return heads | sizes | {"full_attention_interval": 4, "rope_parameters": rope}
 
 
+def _gemma_3(query_scalar=256, window=1024, factor=8.0):
+    rope = {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    rope["full_attention"] = {"rope_type": "linear", "factor": factor, "rope_theta": 1e6}
+    return {
+        "query_pre_attn_scalar": query_scalar,
+        "sliding_window": window,
+        "sliding_window_pattern": 6,
+        "rope_parameters": rope,
+    }
+
+
+def _gemma_4(full_kv_heads):
+    heads = {"global_head_dim": 512, "num_global_key_value_heads": full_kv_heads}
+    return heads | {"sliding_window": 1024, "final_logit_softcapping": 30.0}
+
+
 YARN = {"rope_parameters": tiny.YARN | {"factor": 10.0, "original_max_position_embeddings": 4096}}
 MROPE = {
     "rope_parameters": tiny.DEEPSTACK["rope_parameters"] | {"rope_theta": 5e6, "mrope_section": [24, 20, 20]}
@@ -100,6 +116,23 @@ MODELS = {
         "gpt_oss",
         _sizes(24, 2880, 2880, 64, 8, 64, 201088, sliding_window=128, **YARN)
         | {"num_local_experts": 32, "num_experts_per_tok": 4},
+    ),
+    "gemma3-1B": (
+        "gemma3_text",
+        _sizes(26, 1152, 6912, 4, 1, 256, 262144, True) | _gemma_3(window=512, factor=1.0),
+    ),
+    "gemma3-4B": ("gemma3", _sizes(34, 2560, 10240, 8, 4, 256, 262208, True) | _gemma_3()),
+    "gemma3-12B": ("gemma3", _sizes(48, 3840, 15360, 16, 8, 256, 262208, True) | _gemma_3()),
+    "gemma3-27B": ("gemma3", _sizes(62, 5376, 21504, 32, 16, 128, 262208, True) | _gemma_3(query_scalar=168)),
+    "gemma4-31B": (
+        "gemma4",
+        _sizes(60, 5376, 21504, 32, 16, 256, 262144, True, enable_moe_block=False) | _gemma_4(4),
+    ),
+    "gemma4-26B-A4B": (
+        "gemma4",
+        _sizes(30, 2816, 2112, 16, 8, 256, 262144, True, moe_intermediate_size=704)
+        | _gemma_4(2)
+        | {"num_experts": 128, "top_k_experts": 8},
     ),
 }
 

@@ -53,6 +53,16 @@ DELTA_NET = {
 # A fourth layer shows what the third deepstack feature adds.
 DEEPSTACK = {"head_dim": 16, "num_hidden_layers": 4}
 DEEPSTACK["rope_parameters"] = DELTA_NET["rope_parameters"] | {"mrope_section": [4, 2, 2]}
+GEMMA = {"head_dim": 16, "sliding_window": 12, "tie_word_embeddings": True}
+GEMMA_3 = GEMMA | {"query_pre_attn_scalar": 10, "sliding_window_pattern": 2}
+GEMMA_3["rope_parameters"] = {
+    "sliding_attention": PLAIN_ROPE | {"rope_theta": 50.0},
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+}
+GEMMA_4 = GEMMA | {"global_head_dim": 32, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+GEMMA_4 |= {"num_attention_heads": 8, "num_key_value_heads": 4}
+GEMMA_4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 2.0}
+GEMMA_4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
@@ -94,11 +104,19 @@ FAMILIES = {
         "swiglu_limit": 7.0,
         "rope_parameters": YARN | {"truncate": False},
     },
+    "gemma3_text": GEMMA_3,
+    "gemma3": GEMMA_3,
+    "gemma4": GEMMA_4,
 }
 WITH_DEEPSTACK = ("qwen3_vl", "qwen3_vl_moe")
 WITH_VISION = ("qwen3_5", "qwen3_5_moe", *WITH_DEEPSTACK)
 VISION = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
 VISION |= {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": []}
+TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+UNUSED_TOWERS = {  # of the families that are trained on text alone
+    "gemma3": TOWER | {"image_size": 32, "patch_size": 2, "vision_use_head": False},
+    "gemma4": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+}
 PROCESSOR = {
     "patch_size": 4,
     "temporal_patch_size": 2,
@@ -119,6 +137,8 @@ PROCESSORS = {
 def settings(family, **overrides):
     """Of config.json."""
     fields = copy.deepcopy(SIZES | FAMILIES[family] | overrides)
+    if family in UNUSED_TOWERS:
+        return {"text_config": fields, "vision_config": dict(UNUSED_TOWERS[family])}
     if family not in WITH_VISION:
         return fields
     tied = fields.get("tie_word_embeddings", False)
@@ -172,6 +192,8 @@ def model(folder, family="qwen3", seed=0, **overrides):
                 tensor.sub_(4)
             if name.endswith("gate_up_proj_bias"):  # so that some units are clamped
                 tensor.mul_(40)
+        if family.startswith("gemma"):
+            _temper_gemma(network.get_decoder(), family)
     network.save_pretrained(folder)
     if family == "qwen3_vl_moe":
         transpose_experts(Path(folder))
@@ -179,6 +201,14 @@ def model(folder, family="qwen3", seed=0, **overrides):
     for name, kind in PROCESSORS.items() if family in WITH_VISION else ():
         (Path(folder) / name).write_text(json.dumps(PROCESSOR | kind))
     return Path(folder)
+
+
+def _temper_gemma(decoder, family):
+    """Keep a random Gemma from repeating its last token with certainty, and from attending to one key."""
+    offset = 0 if family == "gemma4" else 1
+    decoder.norm.weight[::2] = -decoder.norm.weight[::2] - 2 * offset  # flips the sign of the norm's factor
+    for layer in decoder.layers if family == "gemma4" else ():
+        layer.self_attn.k_norm.weight.mul_(layer.self_attn.head_dim**-0.5)
 
 
 def transpose_experts(folder):

@@ -218,7 +218,7 @@ def _locate(shard: Shard, stored: Container[str]) -> _Location:
     # Megatron's keys depend on its layer spec. Layers are stacked along an axis only if they are all alike.
     names = (name, name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"))
     candidates = []
-    if len({(spec.mixer, spec.mlp) for spec in shard.model.layer_specs}) == 1:
+    if len({(spec.mixer, spec.mlp) for spec in shard.model.layer_specs}) == 1 and not shard.model.windowed:
         for spelling in names:
             key = spelling.replace("{layer}.", "")
             candidates.append(_Location(key, (shard.model.layers, *shape), (shard.layer, *offset)))

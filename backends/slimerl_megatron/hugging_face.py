@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from slimerl.config.architecture import overlaid
 from slimerl.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, SINGLE
 from slimerl.plan.plan import TrainerSetup
 from slimerl.system import export_folder
@@ -26,6 +27,8 @@ from slimerl_megatron.shards import EMBEDDING, Shard, TensorSlice
 from slimerl_megatron.stored_tensors import StoredTensor, by_expert, open_tensors, with_outputs_first
 
 HEAD = "lm_head.weight"
+# PEFT knows a module by transformers' name for it, which for Gemma 3 is not the checkpoint's.
+AS_MODULE = (f"{PREFIX}language_model.model.", f"{PREFIX}model.language_model.")
 HUB_TOKENS = {"token", "use_auth_token"}  # some versions of transformers saved these arguments
 FILE_ELEMENTS = 1 << 29  # in one file of untrained tensors
 
@@ -155,6 +158,7 @@ def write_adapter(tensors: dict[str, Tensor], setup: TrainerSetup, folder: Path,
     """Write PEFT's files. Modules are named in full, or PEFT would also adapt routed experts."""
     assert setup.plan.trainer and setup.plan.trainer.lora
     folder.mkdir(exist_ok=True)
+    tensors = {name.replace(*AS_MODULE): tensor for name, tensor in tensors.items()}
     if setup.base and is_text_only(setup.base):
         tensors = {_text_name(name): tensor for name, tensor in tensors.items()}
     write_tensors(on_the_host(tensors), folder / ADAPTER_WEIGHTS, export)
@@ -225,7 +229,7 @@ def _copy_settings(setup: TrainerSetup, folder: Path) -> None:
     """Copy config.json, the generation config and the tokenizer, changed to fit the exported weights."""
     source = setup.hf_folder
     dtype = setup.plan.dtype
-    config = json.loads((source / "config.json").read_bytes()) | setup.plan.model.implied_fields
+    config = overlaid(json.loads((source / "config.json").read_bytes()), setup.plan.model.implied_fields)
     for part in (config, config.get("text_config", {})):
         part.pop("quantization_config", None)
         if part.pop("torch_dtype", None) or "dtype" in part:

@@ -47,6 +47,7 @@ class Head:
     vocab: int
     temperature: float | Tensor  # for all labels, or [labels]
     chunk_size: int
+    cap: float | None = None  # of the logits
     masks: SamplingMasks | None = None  # by label
 
     @torch.no_grad()
@@ -73,7 +74,9 @@ class Head:
             if self.masks:
                 _truncate(logits, self.masks, chunk, first_id)
             scale = scales[chunk, None] if isinstance(scales, Tensor) else scales
-            norm, mean, picked = _over_all_ranks(_statistics(logits, targets, scale=scale), group)
+            norm, mean, picked = _over_all_ranks(
+                _statistics(logits, targets, scale=scale, cap=self.cap), group
+            )
             log_probs[chunk] = picked - norm
             entropy[chunk] = norm - mean
             if gradients and grad_hidden is not None:
@@ -81,7 +84,7 @@ class Head:
                 # A slice or a broadcast would make the kernel compile again for its layout.
                 of_log_prob = upstream.log_probs.clone()
                 of_entropy = upstream.entropy.clone()
-                _to_gradient(logits, targets, norm, mean, of_log_prob, of_entropy, scale=scale)
+                _to_gradient(logits, targets, norm, mean, of_log_prob, of_entropy, scale=scale, cap=self.cap)
                 grad_hidden.index_add_(0, rows[chunk], (logits @ weight).float())
                 if self.weight.requires_grad:
                     add_product(self.weight.main_grad[: len(weight)], logits.T, states)  # type: ignore[attr-defined]
@@ -104,16 +107,26 @@ def _truncate(logits: Tensor, masks: SamplingMasks, chunk: slice, first_id: int)
     logits[kept_rows, kept_ids] = kept_logits
 
 
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Return the logits in fp32, each bent to stay within the cap. Those that a mask left out stay out."""
+    wide = logits.float()
+    if cap is None:
+        return wide
+    return torch.where(wide < NEVER / 2, wide, cap * (wide / cap).tanh())
+
+
 @fused
-def _statistics(logits: Tensor, targets: Tensor, *, scale: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(
+    logits: Tensor, targets: Tensor, *, scale: float | Tensor, cap: float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return, over this rank's ids, the log-sum-exp, the expected logit, and the target's logit or 0."""
-    scaled = logits.float() * scale
+    scaled = capped(logits, cap) * scale
     top = scaled.amax(-1, keepdim=True)
     shifted = scaled - top
     weights = shifted.exp()
     total = weights.sum(-1)
     here = (targets >= 0) & (targets < logits.shape[1])
-    picked = (logits.gather(1, (targets * here)[:, None]).float() * scale)[:, 0]
+    picked = (capped(logits.gather(1, (targets * here)[:, None]), cap) * scale)[:, 0]
     norm = top[:, 0] + total.log()
     mean = top[:, 0] + (weights * shifted).sum(-1) / total
     return norm, mean, picked * here
@@ -142,10 +155,14 @@ def _to_gradient(
     of_entropy: Tensor,
     *,
     scale: float | Tensor,
+    cap: float | None = None,
 ) -> None:
     """Overwrite the logits with their gradient."""
-    scaled = logits.float() * scale
+    scaled = capped(logits, cap) * scale
     probs = (scaled - norm[:, None]).exp()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     spread = probs * (of_log_prob[:, None] + of_entropy[:, None] * (scaled - mean[:, None]))
-    logits.copy_((is_target * of_log_prob[:, None] - spread) * scale)
+    gradient = (is_target * of_log_prob[:, None] - spread) * scale
+    if cap is not None:
+        gradient = gradient * (1 - (logits.float() / cap).tanh().square())
+    logits.copy_(gradient)

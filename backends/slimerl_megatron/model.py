@@ -44,8 +44,12 @@ from slimerl_megatron.layers.linear import (
     RMSNorm,
     RowLinear,
     SwigluMLP,
+    tanh_gelu,
     use_fp8,
 )
+from slimerl_megatron.layers.normed_branches import NormedBranches
+from slimerl_megatron.layers.normed_value_attention import NormedValueAttention
+from slimerl_megatron.layers.scales import scale_embedding, scale_layer
 from slimerl_megatron.layers.vision import add_deepstack
 
 MIXERS = {"attention": Attention, "latent": LatentAttention, "delta_net": GatedDeltaNet}
@@ -78,6 +82,8 @@ def build_model(
     if critic and network.post_process:
         network.output_layer = torch.nn.Module()
         network.output_layer.value_weight = parameter((model.hidden,), dtype)
+    if model.scaled_embedding and network.pre_process:
+        scale_embedding(network.embedding, model.hidden)
     for spec, layer in zip(specs, network.decoder.layers, strict=True):
         if spec.mlp == "experts":
             layer.mlp.token_dispatcher = dispatcher_for(layer.mlp)
@@ -85,6 +91,8 @@ def build_model(
                 replay_routes(layer)
         if layer.layer_number <= model.deepstack_layers:
             add_deepstack(layer)
+        if model.scaled_layers:
+            scale_layer(layer)
     if plan.fp8:
         use_fp8(network, plan.fp8)
     return network
@@ -130,7 +138,7 @@ def transformer_config(
         add_bias_linear=model.linear_bias,
         add_qkv_bias=model.qkv_bias,
         gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
+        activation_func=tanh_gelu if model.gelu else torch.nn.functional.silu,
         hidden_dropout=config.model.hidden_dropout,
         attention_dropout=0.0,
         params_dtype=dtype,
@@ -170,16 +178,20 @@ def _layer(spec: LayerSpec, model: Architecture, settings: TransformerConfig) ->
     head_norm = RMSNorm if model.qk_norm else None
     attention = SelfAttentionSubmodules(column, IdentityOp, row, q_layernorm=head_norm, k_layernorm=head_norm)
     mixer = JointNormAttention if model.joint_qk_norm else MIXERS[spec.mixer]
-    if spec.mlp == "experts":
+    if model.value_norm:
+        mixer = NormedValueAttention
+    if model.normed_branches:
+        mlp: Any = NormedBranches
+    elif spec.mlp == "experts":
         mlp = partial(MoELayer, submodules=_experts(model))
     else:
         mlp = partial(dense.as_mlp_submodule, submodules=MLPSubmodules(column, row))
     # Only latent attention and experts need a norm before them. Elsewhere the first linear layer norms.
     return TransformerLayerSubmodules(
         input_layernorm=RMSNorm if spec.mixer == "latent" else IdentityOp,
-        self_attention=ModuleSpec(mixer, {"model": model, "spec": spec}, attention),
+        self_attention=ModuleSpec(mixer, {"model": model.in_layer(spec), "spec": spec}, attention),
         self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=RMSNorm if spec.mlp == "experts" else IdentityOp,
+        pre_mlp_layernorm=RMSNorm if spec.mlp == "experts" and not model.normed_branches else IdentityOp,
         mlp=mlp,
         mlp_bda=get_bias_dropout_add,
     )

@@ -12,7 +12,7 @@ from slimerl.plan.plan import TrainerSetup
 from slimerl.types.objective import NOT_FINITE, LogitsObjective, ScoredTokens, Sums, TokenObjective
 from slimerl.types.trainer import Step
 from slimerl_megatron.device import upload
-from slimerl_megatron.log_probs import Head, TokenGradients
+from slimerl_megatron.log_probs import Head, TokenGradients, capped
 from slimerl_megatron.packed import PackedBatch
 
 
@@ -32,6 +32,7 @@ class LastStage:
     setup: TrainerSetup
     network: Any
     vocab: int
+    logit_cap: float | None
     temperature: float | None  # None for targets that we did not sample
     step: Step
 
@@ -113,7 +114,7 @@ class LastStage:
         # Each CP rank finds the whole gradient of the weight, and the ranks' gradients will be summed.
         weight = _scale_gradient(self._head(batch).weight, 1 / batch.split.ranks)
         padded_logits = mappings.gather_from_tensor_model_parallel_region(hidden @ weight.T)
-        logits = padded_logits[:, : self.vocab].float()
+        logits = capped(padded_logits[:, : self.vocab], self.logit_cap)
         if not batch.sequences:
             return StageOutput(loss=0 * logits.sum(), per_token=logits.new_empty(0))
 
@@ -132,12 +133,15 @@ class LastStage:
             weight = self.network.output_layer.weight
         chunk_size = self.setup.config.batch.log_probs_chunk_size
         if not self.temperature:
-            return Head(weight=weight, vocab=self.vocab, temperature=1.0, chunk_size=chunk_size)
+            return Head(
+                weight=weight, vocab=self.vocab, temperature=1.0, chunk_size=chunk_size, cap=self.logit_cap
+            )
         return Head(
             weight=weight,
             vocab=self.vocab,
             temperature=batch.temperatures(self.temperature),
             chunk_size=chunk_size,
+            cap=self.logit_cap,
             masks=batch.sampling_masks(),
         )
 

@@ -164,10 +164,12 @@ class PackedBatch:
         for window in {spec.window for spec in model.layer_specs}:
             attend[window] = attention_over(self.tree, self.split, window, plan.cudnn_attention, self.device)
         positions = self.images.positions if self.images else self.tree.positions
+        my_positions = upload(self.split.mine(positions), self.device)
         return TreeParams(
             attend=attend,
             split=self.split,
-            rope=rope(upload(self.split.mine(positions), self.device)),
+            rope=rope(my_positions),
+            windowed_rope=rope.windowed(my_positions) if rope.windowed else None,
             recurrence=recurrence_over(self.tree, model.delta_net, self.device) if model.delta_net else None,
             routes={},
         )

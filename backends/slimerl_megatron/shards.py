@@ -17,6 +17,7 @@ from slimerl_megatron.models.family import Sharding, Weight
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 TOWER = "tower."
+STORED_BUFFERS = ("router.expert_bias", "output_scale")  # weights that are never trained
 VALUE_HEAD = Weight("output_layer.value_weight", Sharding.WHOLE, ())
 
 
@@ -73,11 +74,14 @@ class Shard:
         """Split a tensor that has the parameter's rows into one view for each Hugging Face name."""
         model = self.model
         if self.weight.sharding is Sharding.QKV:
+            if model.windowed and self.layer is not None:
+                model = model.in_layer(model.layer_specs[self.layer])
             queries = model.heads // model.kv_heads * model.head_dim
             if model.output_gate:
                 queries *= 2
             groups = rows.unflatten(0, (model.kv_heads // self.ranks, -1))
-            return groups.split([queries, model.head_dim, model.head_dim], dim=1)
+            sizes = [queries, model.head_dim, model.head_dim]
+            return groups.split(sizes[: len(self.weight.hugging_face)], dim=1)
         if self.weight.sizes:
             return rows.split([size // self.ranks for size in self.weight.sizes(model)])
         return rows.chunk(len(self.weight.hugging_face))
@@ -136,9 +140,9 @@ def shards(network: Any, model: Architecture) -> list[Shard]:
     """Return a shard for each of this rank's weights, and for each of its experts. Adapters have none."""
     table = {weight.megatron: weight for weight in (*FAMILIES[model.family].weights, VALUE_HEAD)}
     tp_group = parallel_state.get_tensor_model_parallel_group()
-    biases = [(name, x) for name, x in network.named_buffers() if name.endswith("router.expert_bias")]
+    buffers = [(name, x) for name, x in network.named_buffers() if name.endswith(STORED_BUFFERS)]
     found: list[Shard] = []
-    for name, parameter in (*network.named_parameters(), *biases):
+    for name, parameter in (*network.named_parameters(), *buffers):
         if ".adapter." in name:
             continue
         owner, _, kind = name.rpartition(".")
@@ -166,6 +170,8 @@ def shards(network: Any, model: Architecture) -> list[Shard]:
         )
         if ".mlp.experts." in name:
             found += _by_expert(shard)
+        elif model.keys_are_values and weight.sharding is Sharding.QKV:
+            found.append(_without_values_if_full(shard))
         else:
             found.append(shard)
     return found
@@ -178,6 +184,14 @@ def as_exported(shards: list[Shard]) -> list[Shard]:
         rows = {weight.megatron: weight for weight in FAMILIES[shard.model.family].exported}
         found.append(replace(shard, weight=rows.get(shard.weight.megatron, shard.weight)))
     return found
+
+
+def _without_values_if_full(qkv: Shard) -> Shard:
+    """Leave the value projection out of a layer with no window, whose keys serve as its values."""
+    assert qkv.layer is not None
+    if qkv.model.layer_specs[qkv.layer].window:
+        return qkv
+    return replace(qkv, weight=replace(qkv.weight, hugging_face=qkv.weight.hugging_face[:2]))
 
 
 def _by_expert(stacked: Shard) -> Iterator[Shard]:

@@ -22,7 +22,7 @@ from slimerl.types.errors import UsageError
 
 type Region = tuple[slice, ...]
 
-STACKED = re.compile(r"(.*\.mlp\.experts)\.(gate_up|down)_proj")
+STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # MXFP4's eight magnitudes; a fourth bit is the sign
 MX_BLOCK = 32
 INT4_PER_WORD = 8

@@ -303,6 +303,7 @@ class MegatronTrainer:
             setup=self.setup,
             network=model.network,
             vocab=model.architecture.vocab,
+            logit_cap=model.architecture.logit_cap,
             temperature=self.config.sampling.rollout_temperature if sampled else None,
             step=step,
         )

@@ -18,6 +18,7 @@ KERNELS = {  # by SGLang's file for the model
     "deepseek_v2": cpu_kernels.for_latent_attention,
     "glm4_moe_lite": cpu_kernels.for_latent_attention,
     "gpt_oss": cpu_kernels.for_sinks,
+    "gemma4_mm": cpu_kernels.for_gemma_4,
 }
 
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -152,10 +153,34 @@ def for_latent_attention() -> None:
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
 
 
+def for_gemma_4() -> None:
+    """Replace Gemma 4's cap on logits, and give it GELU experts, its routers' norms and its two caches."""
+    from sglang.srt.layers import layernorm, logits_processor
+    from sglang.srt.layers.moe.fused_moe_native import moe_forward_native
+    from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+    from sglang.srt.mem_cache import kv_cache_configurator
+
+    def experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
+        tokens = dispatch_output.hidden_states
+        output = moe_forward_native(layer, tokens, dispatch_output.topk_output, method.moe_runner_config)
+        return StandardCombineInput(hidden_states=output)
+
+    _accept_plain_attention()
+    logits_processor.fused_softcap = lambda logits, cap: logits.div_(cap).tanh_().mul_(cap)
+    UnquantizedFusedMoEMethod.forward_cpu = experts
+    UnquantizedFusedMoEMethod.forward_native = experts
+    # As on a GPU, a norm with no weight of its own still applies the one that a router has folded into it.
+    layernorm.Gemma4RMSNorm.forward_native = lambda norm, x: torch.rms_norm(
+        x, norm.weight.shape, norm.weight, norm.eps
+    )
+    # A platform from outside gets one pool, which cannot hold heads of two sizes.
+    kv_cache_configurator.current_platform = SimpleNamespace(is_out_of_tree=lambda: False)
+
+
 def for_sinks() -> None:
     """Give the plain torch attention gpt-oss's sinks."""
     from sglang.srt.layers.attention import torch_native_backend as native
-    from sglang.srt.server_args import ServerArgs
 
     def taking_sinks(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def call(*args: Any, sinks: Tensor, **kwargs: Any) -> Tensor:
@@ -164,14 +189,20 @@ def for_sinks() -> None:
 
         return call
 
-    def as_if_on_triton(args: Any) -> None:
-        """Pass SGLang's check, which accepts only the back ends that it knows to take sinks."""
-        with mock.patch.object(ServerArgs, "_resolved_attention_backends", return_value=("triton", "triton")):
-            adjust(args)
-
     backend = native.TorchNativeAttnBackend
     backend.forward_extend = taking_sinks(backend.forward_extend)
     backend.forward_decode = taking_sinks(backend.forward_decode)
+    _accept_plain_attention()
+
+
+def _accept_plain_attention() -> None:
+    """Pass SGLang's check, which for some models accepts only a few back ends, all of them on a GPU."""
+    from sglang.srt.server_args import ServerArgs
+
+    def as_if_on_triton(args: Any) -> None:
+        with mock.patch.object(ServerArgs, "_resolved_attention_backends", return_value=("triton", "triton")):
+            adjust(args)
+
     adjust = ServerArgs._handle_model_specific_adjustments
     ServerArgs._handle_model_specific_adjustments = as_if_on_triton
 

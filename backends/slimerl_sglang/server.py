@@ -39,6 +39,9 @@ MODEL_FILES = {
     "deepseek_v3": "deepseek_v2",
     "kimi_k2": "deepseek_v2",
     "phi3": "llama",
+    "gemma3_text": "gemma3_causal",
+    "gemma3": "gemma3_mm",
+    "gemma4": "gemma4_mm",
 }
 # SGLang never sees these.
 OUR_FLAGS = [f"--{name}" for name in (DECODE_KERNELS, ONE_ADAPTER, ONE_GPU, SPECULATE, SPECULATE_ALWAYS)]
@@ -67,10 +70,11 @@ def serve(argv: list[str]) -> None:
     from sglang.srt.utils import kill_process_tree
 
     if PINNED:
-        from slimerl_sglang import batch_route, prefill_graphs
+        from slimerl_sglang import batch_route, gemma_hooks, prefill_graphs
 
         batch_route.register(app)
         prefill_graphs.register()
+        gemma_hooks.register_in_launcher(model_file)
     gc.freeze()
     gc.set_threshold(OBJECTS_PER_COLLECTION)
     gc.enable()
@@ -128,7 +132,7 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     if PINNED:
-        from slimerl_sglang import cache_hooks, delta_hooks, route_hooks, whole_updates
+        from slimerl_sglang import cache_hooks, delta_hooks, gemma_hooks, route_hooks, whole_updates
         from slimerl_sglang.weight_hooks import follow_updates
 
         cache_hooks.register()
@@ -139,6 +143,7 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
 
             stacked_experts.register()
         route_hooks.register(model_file)
+        gemma_hooks.register(model_file, decode_kernels=DECODE_KERNELS in features)
         follow_updates(model_file)
     if PINNED and settings.dp_size > 1:
         from slimerl_sglang import dp_hooks

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -47,6 +47,15 @@ class Latent:
     query_rank: int | None
     kv_rank: int
     value_dim: int
+
+
+@dataclass(frozen=True)
+class WindowedAttention:
+    """The heads and the RoPE of the layers with a window, where they differ from the full layers'."""
+
+    kv_heads: int
+    head_dim: int
+    rope_theta: float  # this RoPE is never scaled
 
 
 @dataclass(frozen=True)
@@ -101,14 +110,20 @@ class Quirks:
     engine_takes_adapter: bool = True
     # The engine's layers exchange tokens between the ranks of DP attention.
     engine_has_dp_attention: bool = True
+    # The engine's layers can send tokens to their experts by an all-to-all.
+    engine_has_all_to_all: bool = True
     # One tensor holds all of a layer's experts, so an update cannot give a rank only its own.
     stacks_experts: bool = False
     # The engine can load unquantised experts when it holds only some of them.
     engine_splits_plain_experts: bool = True
     # The engine leaves out an image's deepstack features where it fuses an all-reduce with the next norm.
     engine_fusion_drops_deepstack: bool = False
+    # Each of the engine's TP ranks holds the whole embedding.
+    engine_copies_embedding: bool = False
     # The keys are still accurate enough when a KV cache rounds them to FP8.
     keys_fit_fp8: bool = True
+    # Why the model is trained on text alone, though it has a vision tower.
+    why_text_only: str = ""
     # SGLang's flags that an engine needs on any device.
     engine_flags: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # SGLang's flags that an engine needs on a CPU.
@@ -144,6 +159,14 @@ class Architecture:
     post_norms: bool = False  # on what attention and the MLP add to the residual
     output_gate: bool = False  # on attention
     sinks: bool = False  # each head has a learned logit that takes a part of its attention
+    attention_scale: float | None = None  # of attention's logits, if it is not head_dim ** -0.5
+    value_norm: bool = False  # a norm without a weight, on each value head
+    keys_are_values: bool = False  # in full layers, one projection gives both, before their norms
+    windowed: WindowedAttention | None = None  # with it, kv_heads, head_dim and RoPE are the full layers'
+    gelu: bool = False  # MLPs and experts gate by GELU's tanh form, and not by SiLU
+    scaled_embedding: bool = False  # by the root of `hidden`; a tied output layer is not scaled
+    scaled_layers: bool = False  # a stored number multiplies each layer's whole output
+    logit_cap: float | None = None  # a logit x becomes cap * tanh(x / cap), before the temperature
     delta_net: DeltaNet | None = None
     latent: Latent | None = None
     experts: int = 0  # in each layer that has any
@@ -155,6 +178,7 @@ class Architecture:
     swiglu_limit: float | None = None  # of gpt-oss's clamped experts
     shared_ffn: int = 0  # of the expert that every token passes
     shared_gate: bool = False
+    normed_branches: bool = False  # the router, the routed experts and the shared one have their own norms
     vision: Vision | None = None
     quantised: str | None = field(default=None, compare=False)  # how the checkpoint is stored
     untrained: tuple[str, ...] = field(default=(), compare=False)  # prefixes of tensors that an export copies
@@ -178,6 +202,29 @@ class Architecture:
     def deepstack_layers(self) -> int:
         return self.vision.deepstack_layers if self.vision else 0
 
+    @property
+    def query_scale(self) -> float:
+        """The factor on queries that gives `attention_scale` in a kernel that scales by the head's size."""
+        return self.attention_scale * self.head_dim**0.5 if self.attention_scale else 1.0
+
+    def in_layer(self, spec: LayerSpec) -> "Architecture":
+        """Return the model with the heads and the RoPE of that kind of layer."""
+        return self.in_windowed_layers if spec.window else self
+
+    @property
+    def in_windowed_layers(self) -> "Architecture":
+        """The model with the heads and the RoPE of its layers that have a window."""
+        if not self.windowed:
+            return self
+        return replace(self, **vars(self.windowed), rope_scaling={}, keys_are_values=False, windowed=None)
+
+    @property
+    def attention_kinds(self) -> list[tuple["Architecture", int]]:
+        """For each shape of attention, the model as those layers see it, and their number."""
+        if not self.windowed:
+            return [(self, self.attention_layers)]
+        return [(self.in_layer(spec), count) for spec, count in self.layer_counts.items()]
+
     @cached_property
     def sliding_window(self) -> int | None:
         """The shortest window of any layer, or None if no layer has one."""
@@ -187,6 +234,8 @@ class Architecture:
     def longest_context(self) -> int:
         """The most tokens that the model takes. YaRN and linear scaling stretch it by their factor."""
         if self.rope_scaling.get("rope_type") not in ("yarn", "linear"):
+            return self.max_positions
+        if self.windowed:  # only the full layers are scaled, and max_positions already includes that
             return self.max_positions
         original = self.rope_scaling.get("original_max_position_embeddings", self.max_positions)
         return max(self.max_positions, int(original * self.rope_scaling["factor"]))
@@ -225,6 +274,19 @@ class Architecture:
         """The feed-forward units that a token passes in one layer, without a shared expert's."""
         return self.experts_per_token * self.expert_ffn if self.experts else self.ffn
 
+    @cached_property
+    def attention_width(self) -> int:
+        """The multiplications for one pair of a query and a key, over all heads and layers."""
+        kinds = self.attention_kinds
+        return sum(count * self.heads * (kind.head_dim + kind.value_dim) for kind, count in kinds)
+
+    @cached_property
+    def windowed_attention_width(self) -> int:
+        """The part of `attention_width` that is in layers with a window."""
+        kind = self.in_windowed_layers
+        layers = sum(count for spec, count in self.layer_counts.items() if spec.window)
+        return layers * self.heads * (kind.head_dim + kind.value_dim)
+
     def forward_flops(self, tokens: int, attended: int, loss_tokens: int, past_window: int = 0) -> int:
         """Return the FLOPs of a forward pass, without routers, convolutions and elementwise work.
 
@@ -234,9 +296,7 @@ class Architecture:
         linear = self._dense_parameters + self.expert_layers * 3 * self.hidden * self.active_ffn
         if self.delta_net:
             linear += (self.layers - self.attention_layers) * self.delta_net.state_products
-        windowed_layers = sum(count for spec, count in self.layer_counts.items() if spec.window)
-        pairs = self.attention_layers * attended - windowed_layers * past_window
-        attention = self.heads * (self.head_dim + self.value_dim) * pairs
+        attention = self.attention_width * attended - self.windowed_attention_width * past_window
         return 2 * (linear * tokens + attention + self.hidden * self.vocab * loss_tokens)
 
     def differences(self, other: "Architecture") -> Iterator[tuple[str, Any, Any]]:
@@ -254,7 +314,7 @@ class Architecture:
     @cached_property
     def _dense_parameters(self) -> int:
         """The number of parameters in all layers, without routers and routed experts."""
-        mixers = self.attention_layers * self._attention_parameters
+        mixers = sum(count * kind._attention_parameters for kind, count in self.attention_kinds)
         if self.delta_net:
             projected = sum(self.delta_net.sizes)
             output = self.delta_net.value_heads * self.delta_net.value_dim
@@ -271,8 +331,17 @@ class Architecture:
         if latent is None:
             keys = self.kv_heads * self.head_dim
             gates = queries if self.output_gate else 0
-            return self.hidden * (queries + gates + 2 * keys + output)
+            values = 0 if self.keys_are_values else keys
+            return self.hidden * (queries + gates + keys + values + output)
         query = latent.query_rank * (self.hidden + queries) if latent.query_rank else self.hidden * queries
         compression = self.hidden * (latent.kv_rank + self.rotary_dim)
         expansion = latent.kv_rank * (queries - self.heads * self.rotary_dim + output)
         return query + compression + expansion + self.hidden * output
+
+
+def overlaid(config: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a config.json with others laid over them, inside text_config too."""
+    joined = config | above
+    if "text_config" in config and "text_config" in above:
+        joined["text_config"] = config["text_config"] | above["text_config"]
+    return joined

@@ -69,11 +69,11 @@ MODEL_FLAGS = {
     ),
     "num-attention-heads": ModelFlag("num_attention_heads", lambda m: m.heads),
     "group-query-attention": ModelFlag("num_key_value_heads", lambda m: True),  # a group may be one head
-    "num-query-groups": ModelFlag("num_key_value_heads", lambda m: m.kv_heads),
-    "kv-channels": ModelFlag("head_dim", lambda m: m.head_dim, ignored=lambda m: m.latent),
+    "num-query-groups": ModelFlag("num_key_value_heads", lambda m: m.in_windowed_layers.kv_heads),
+    "kv-channels": ModelFlag("head_dim", lambda m: m.in_windowed_layers.head_dim, ignored=lambda m: m.latent),
     "vocab-size": ModelFlag("vocab_size", lambda m: m.vocab),
     "untie-embeddings-and-output-weights": ModelFlag("tie_word_embeddings", lambda m: not m.tied),
-    "swiglu": ModelFlag("hidden_act", lambda m: True),
+    "swiglu": ModelFlag("hidden_act", lambda m: not m.gelu),
     "disable-bias-linear": ModelFlag("model_type", lambda m: not m.linear_bias),
     "add-qkv-bias": ModelFlag("model_type", lambda m: m.qkv_bias, ignored=lambda m: m.latent),
     "qk-layernorm": ModelFlag("model_type", lambda m: m.qk_norm or m.joint_qk_norm or bool(m.latent)),
@@ -96,7 +96,7 @@ MODEL_FLAGS = {
     "max-position-embeddings": ModelFlag(
         "max_position_embeddings", lambda m: m.max_positions, listed=False, ignored=lambda m: not _has_yarn(m)
     ),
-    "rotary-base": ModelFlag("rope_theta", lambda m: m.rope_theta),
+    "rotary-base": ModelFlag("rope_theta", lambda m: m.in_windowed_layers.rope_theta),
     "rotary-percent": ModelFlag(
         "partial_rotary_factor", lambda m: 1 if m.latent else m.rotary_share, usual=1
     ),

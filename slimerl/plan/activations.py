@@ -36,7 +36,7 @@ def layer_activations(model: Architecture, spec: LayerSpec, trainer: TrainerPlan
     Norms and SwiGLU are computed again in the backward pass, so only their inputs are kept.
     """
     count_mixer = _delta_net if spec.mixer == "delta_net" else _attention
-    mixer = count_mixer(model, trainer, width)
+    mixer = count_mixer(model.in_layer(spec), trainer, width)
     mlp = _experts(model, trainer) if spec.mlp == "experts" else _dense_mlp(model)
 
     # TP splits the values inside the mixer and the MLP. Only sequence parallelism splits the others.
@@ -46,6 +46,8 @@ def layer_activations(model: Architecture, spec: LayerSpec, trainer: TrainerPlan
         outer += 2 * model.hidden
     if spec.mlp == "experts":
         outer += model.hidden
+    if model.normed_branches:  # the router's normed input, and the output of each branch
+        outer += 3 * model.hidden
     if latent := model.latent:
         outer += model.hidden + (latent.query_rank or 0) + latent.kv_rank + model.rotary_dim
         if trainer.parallel.context_parallel_size > 1:  # each TP rank keeps the latents of all CP ranks

@@ -151,6 +151,10 @@ def _check_model(config: Config, model: Architecture) -> None:
     if config.algorithm.use_routing_replay and not model.experts:
         raise UsageError("--use-routing-replay needs a model with experts")
     if config.data.multimodal_keys and not model.vision:
+        if reason := model.quirks.why_text_only:
+            raise UsageError(
+                f"--multimodal-keys cannot work: {model.family} is trained on text, since {reason}"
+            )
         raise UsageError(f"--multimodal-keys needs a model that takes images, which {model.family} does not")
 
 

@@ -59,7 +59,7 @@ def cached_values(model: Architecture, split: EngineSplit) -> int:
     """Count the values that one rank caches for a token. Only the ranks of the token's DP rank cache it."""
     if model.latent:
         return model.attention_layers * (model.latent.kv_rank + model.rotary_dim)
-    return model.attention_layers * 2 * _kv_heads(model, split) * model.head_dim
+    return sum(count * 2 * _kv_heads(kind, split) * kind.head_dim for kind, count in model.attention_kinds)
 
 
 def graph_memory(model: Architecture, split: EngineSplit, requests: int) -> int:
@@ -100,19 +100,22 @@ def _projections(model: Architecture, split: EngineSplit) -> int:
 def _mixers(model: Architecture, split: EngineSplit, whole: int) -> int:
     """Count one rank's part of the `whole` parameters of attention and delta nets."""
     if model.latent:  # every rank has the projections into the latents
-        rows = (model.latent.query_rank or 0) + model.latent.kv_rank + model.rotary_dim
+        rank = (model.latent.query_rank or 0) + model.latent.kv_rank
+        rows = model.attention_layers * (rank + model.rotary_dim)
         held_rows = rows
     else:  # every rank has at least one head of keys and values
-        rows = 2 * model.kv_heads * model.head_dim
-        held_rows = 2 * _kv_heads(model, split) * model.head_dim
-    in_a_row = model.attention_layers * model.hidden
-    return (whole - rows * in_a_row) // split.attention_tensor + held_rows * in_a_row
+        rows = 0
+        for kind, count in model.attention_kinds:
+            projections = 1 if kind.keys_are_values else 2
+            rows += count * projections * kind.kv_heads * kind.head_dim
+        held_rows = cached_values(model, split)
+    return (whole - rows * model.hidden) // split.attention_tensor + held_rows * model.hidden
 
 
 def _embeddings(model: Architecture, split: EngineSplit) -> int:
     """Count the parameters of the embedding and the output layer that one rank holds."""
     table = model.vocab * model.hidden
-    embedding = table // split.attention_tensor
+    embedding = table if model.quirks.engine_copies_embedding else table // split.attention_tensor
     if model.tied:
         return embedding
     return embedding + table // (split.attention_tensor if split.dp_output_layer else split.ranks)

@@ -43,6 +43,8 @@ def _obstacle(
         return "on a CPU"
     if not model.experts:
         return "for a model with no experts"
+    if not model.quirks.engine_has_all_to_all:
+        return f"with SGLang's layers for {model.family}"
     if split.ranks == 1:
         return "in an engine of one GPU"
     if runner in ("triton", "triton_kernel"):

@@ -110,7 +110,10 @@ def _widths(model: Architecture) -> dict[str, int]:
     A width is the input size plus the output size, summed over all layers. An adapter of rank r has
     r * width parameters.
     """
-    widths = {name: model.attention_layers * width for name, width in _attention_widths(model).items()}
+    widths: dict[str, int] = {}
+    for kind, count in model.attention_kinds:
+        for name, width in _attention_widths(kind).items():
+            widths[name] = widths.get(name, 0) + count * width
     if model.delta_net:
         layers = model.layers - model.attention_layers
         queries, keys, values, gates, *_ = model.delta_net.sizes
@@ -145,7 +148,7 @@ def _attention_widths(model: Architecture) -> dict[str, int]:
         widths["kv_b_proj"] = latent.kv_rank + queries - model.heads * model.rotary_dim + output
     else:
         widths["k_proj"] = hidden + model.kv_heads * model.head_dim
-        widths["v_proj"] = hidden + model.kv_heads * model.head_dim
+        widths["v_proj"] = 0 if model.keys_are_values else hidden + model.kv_heads * model.head_dim
     widths["o_proj"] = output + hidden
     return widths
 

@@ -2,7 +2,7 @@
 
 import json
 
-from slimerl.config.architecture import Architecture
+from slimerl.config.architecture import Architecture, overlaid
 from slimerl.config.flags import Flags
 from slimerl.plan.hardware import Node
 from slimerl.plan.memory import CPU_CACHE_TOKENS
@@ -71,7 +71,7 @@ def server_flags(user: Flags, device: Device, context: int, model: Architecture,
     elif model.quirks.engine_fusion_drops_deepstack:  # SGLang turns it on by itself under TP
         flags["enforce-disable-flashinfer-allreduce-fusion"] = ()
     flags |= model.quirks.engine_flags | ours | user
-    if fields := model.implied_fields | _overridden_fields(ours) | _overridden_fields(user):
+    if fields := overlaid(model.implied_fields, _overridden_fields(ours) | _overridden_fields(user)):
         flags[OVERRIDES] = (json.dumps(fields),)
     return flags
 

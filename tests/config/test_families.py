@@ -134,7 +134,11 @@ def test_a_model_that_is_left_out_is_refused_with_the_reason(config, reason):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_parameter_count_is_that_of_the_checkpoint(tiny_model, family):
     tensors = oracle.tensors(tiny_model(family)).items()
-    matrices = [x for name, x in tensors if x.ndim > 1 and not re.search("visual|conv1d|_bias", name)]
+    matrices = [
+        x
+        for name, x in tensors
+        if x.ndim > 1 and not re.search("visual|vision|multi_modal|conv1d|_bias", name)
+    ]
     assert read_architecture(tiny_model(family)).parameters == sum(x.numel() for x in matrices)
 
 
@@ -144,7 +148,9 @@ def test_a_token_costs_two_flops_for_each_weight_that_it_passes(tiny_model, fami
     model = read_architecture(tiny_model(family))
     products = 0
     for name, tensor in oracle.tensors(tiny_model(family)).items():
-        if tensor.ndim > 1 and not re.search(r"visual|conv1d|_bias|embed|lm_head|gate\.|router", name):
+        if tensor.ndim > 1 and not re.search(
+            r"visual|vision|modal|conv1d|_bias|embed|lm_head|gate\.|router", name
+        ):
             products += tensor.numel() * (
                 model.experts_per_token / model.experts if ".experts." in name else 1
             )
@@ -168,9 +174,9 @@ def test_a_token_costs_two_flops_for_each_weight_that_it_passes(tiny_model, fami
         ),
         ("engine_ignores_window", {"mistral", "phi3"}),
         ("engine_misplaces_routes", {"minimax_m2"}),
-        ("engine_has_stale_routers", {"glm4_moe", "glm4_moe_lite"}),
+        ("engine_has_stale_routers", {"glm4_moe", "glm4_moe_lite", "gemma4"}),
         ("engine_needs_query_rank", {"glm4_moe_lite"}),
-        ("engine_refuses_flashinfer", {"qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss"}),
+        ("engine_refuses_flashinfer", {"qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss", "gemma4"}),
     ],
 )
 def test_a_family_has_only_the_quirks_that_it_declares(quirk, families):

@@ -61,6 +61,7 @@ GPT_OSS = {
     "gpt-oss-20B": (24, 32, 20.91e9),
     "gpt-oss-120B": (36, 128, 116.83e9),
 }  # layers, experts, parameters
+GEMMA = {path.stem for path in SCRIPTS.glob("gemma*")}  # test_gemma.py checks these
 SMOLLM2 = {  # from the Instruct checkpoints' config.json
     "135M": {
         "num_hidden_layers": 30,
@@ -88,7 +89,8 @@ def moe(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*PARAMETERS, *(path.stem for path in SCRIPTS.iterdir())} - {*FROM_SLIME, *GPT_OSS})
+    "name",
+    sorted({*PARAMETERS, *(path.stem for path in SCRIPTS.iterdir())} - {*FROM_SLIME, *GPT_OSS, *GEMMA}),
 )
 def test_a_script_gives_the_published_parameter_count(name):
     flags = model_flags((SCRIPTS / f"{name}.sh").read_text())
@@ -149,9 +151,11 @@ def test_a_written_script_passes_its_own_check(tmp_path, family):
     model = read_architecture(tiny.config_only(tmp_path, family))
     flags = model_flags(model_args_script(model))
     check_model_args(flags, model)
-    assert flags["num-query-groups"] == ("4" if "multi-latent-attention" in flags else "2",)
+    assert flags["num-query-groups"] == (str((tiny.SIZES | tiny.FAMILIES[family])["num_key_value_heads"]),)
     assert ("add-qkv-bias" in flags) == (family in ("qwen2", "glm4", "glm4_moe", "gpt_oss"))
-    assert ("num-experts" in flags) == ("num_experts_per_tok" in tiny.FAMILIES[family])
+    assert ("num-experts" in flags) == bool(
+        {"num_experts_per_tok", "top_k_experts"} & tiny.FAMILIES[family].keys()
+    )
 
 
 @pytest.mark.parametrize(

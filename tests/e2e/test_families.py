@@ -54,6 +54,22 @@ def test_minimax_from_an_fp8_checkpoint_with_the_engines_routes(tiny_model, tmp_
     assert_in_step(trained(tmp_path / "run", job), 2)
 
 
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("gemma3", "--colocate --check-weight-update-equal"),
+        (
+            "gemma4",
+            f"{ONE_UNIT_A_BUCKET} --use-rollout-routing-replay --rollout-top-p 0.9 --rollout-top-k 50",
+        ),
+    ],
+)
+def test_gemma_with_samples_longer_than_its_window(tiny_model, tmp_path, family, flags):
+    model = tiny_model(family, sliding_window=5)
+    run = trained(tmp_path, f"{grpo(model, tmp_path, 2)} --rollout-temperature 0.8 {flags}")
+    assert_in_step(run, 2)
+
+
 def test_phi_from_an_int4_checkpoint(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model("phi3"), tmp_path / "model")
     tiny.pack_int4(model, names="layers", group_size=16)

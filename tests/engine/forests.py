@@ -12,7 +12,7 @@ SCRIPTS = Path(__file__).parents[2] / "scripts/models"
 
 def head_shapes():
     """Query heads to a key-value head, and the widths of a key and a value, of each model at each TP size."""
-    shapes = set()
+    shapes = {(8, 512, 512)}  # of Gemma 4's full layers, which its scripts do not give
     for script in SCRIPTS.glob("*.sh"):
         sizes = {name: int(x) for name, x in re.findall(r"--([\w-]+) (\d+)\n", script.read_text())}
         heads, groups, width = sizes["num-attention-heads"], sizes["num-query-groups"], sizes["kv-channels"]

@@ -30,6 +30,7 @@ def build(folder, flags, rank):
     ours["skip-tokenizer-init"] = ()
     argv = as_argv(server_flags({}, device="cpu", context=64, model=architecture, ours=ours))
     replace_kernels(_model_file(folder))
+    gemma_hooks.register(_model_file(folder), decode_kernels=True)
     settings = prepare_server_args([*argv, *flags])
     # Nothing is generated, so what follows the building of the model is skipped.
     ModelRunner.alloc_memory_pool = lambda runner: None
@@ -95,6 +96,7 @@ if __name__ == "__main__":
     from slimerl.config.hub import read_architecture
     from slimerl.plan.server_flags import as_argv, server_flags
     from slimerl.types.delta import DELTA_TENSOR
+    from slimerl_sglang import gemma_hooks
     from slimerl_sglang.cpu_adapter import replace_kernels
     from slimerl_sglang.delta_receiver import DeltaReceiver
     from slimerl_sglang.server import _model_file

@@ -144,7 +144,7 @@ def test_the_loader_of_every_family_on_two_ranks(tiny_model):
     cases.append(str(tiny_model("deepseek_v3", q_lora_rank=24)))
     cases.append(f"{tiny_model('qwen3_moe')} --ep-size 2")
     cases.append(f"{tiny_model('qwen3_moe')} --enable-dp-attention --dp-size 2")
-    used = {*tiny.FAMILIES, "deepseek_v2"}
+    used = {*tiny.FAMILIES, "deepseek_v2", "gemma3_causal", "gemma3_mm", "gemma4_mm"}
     models = pkgutil.iter_modules([f"{find_spec('sglang').submodule_search_locations[0]}/srt/models"])
     unused = {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(each.name for each in models if each.name not in used)}
     result = subprocess.run(

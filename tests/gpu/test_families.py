@@ -11,6 +11,7 @@ from tests.gpu.jobs import DELTA_NET, ENGINE, LORA, MARKS, TRITON, VISION, asser
 
 pytestmark = MARKS
 
+GEMMA = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
 JOBS = {
     "qwen2.5-7B": ({}, ""),
     "qwen3-vl-2B": ({}, VISION),
@@ -27,6 +28,9 @@ JOBS = {
     "glm4.7-30B-A3B": ({"n_routed_experts": 16}, TRITON),
     "moonlight": ({"n_routed_experts": 16}, TRITON),
     "gpt-oss-20B": ({"num_local_experts": 8}, TRITON),
+    "gemma3-4B": (GEMMA, ""),
+    "gemma4-31B": (GEMMA, ""),
+    "gemma4-26B-A4B": (GEMMA | {"num_experts": 16}, "--use-rollout-routing-replay"),
 }
 
 

@@ -59,12 +59,15 @@ def test_tokens_are_drawn_by_their_probabilities():
         forests.assert_drawn_from(logits, 0.7, *forests.draws(logits, 0.7, 50_000, "cuda"))
 
 
-def errors_of_attention(attend, tree, queries, heads, dim):
+def errors_of_attention(attend, tree, queries, heads, dim, window=None):
     """Return how far the output and the gradients for these queries are from plain attention's in fp32."""
     ends = torch.from_numpy(tree.ends).cuda()
     nodes = torch.arange(len(ends)).cuda()
     queries = torch.from_numpy(queries).cuda()
     visible = (nodes <= queries[:, None]) & (queries[:, None] < ends)
+    if window:
+        positions = torch.from_numpy(tree.positions).cuda()
+        visible &= positions[queries, None] - positions < window
 
     def plain(*qkv):
         attention = torch.nn.functional.scaled_dot_product_attention
@@ -108,6 +111,24 @@ def test_a_cp_rank_attends_with_its_own_queries(cudnn):
         attend = attention_over(tree, ContextSplit(dealt, rank, device), None, cudnn, device)
         assert isinstance(attend, Runs) == cudnn
         assert errors_of_attention(attend, tree, dealt[rank], 4, 128) == pytest.approx([0] * 4, abs=0.01)
+
+
+@pytest.mark.parametrize(("heads", "dim", "window"), [(4, 256, 200), (16, 512, None)])
+def test_flex_attends_with_the_heads_of_gemma(heads, dim, window):
+    from slimerl_megatron.layers.context_split import ContextSplit
+    from slimerl_megatron.layers.tree_attention import attention_over
+
+    rows = [np.array(row) for row in forests.forest(random.Random(0), 9, 500)]
+    tree = build_tree(rows, True, multiple=128)
+    queries = np.arange(len(tree.ends))
+    device = torch.device("cuda")
+    attend = attention_over(tree, ContextSplit(queries[None], 0, device), window, False, device)
+    assert errors_of_attention(attend, tree, queries, heads, dim, window) == pytest.approx([0] * 4, abs=0.01)
+
+
+def test_gelu_and_the_capped_logits_of_gemma():
+    assert backward.gelu(2100, 2112, "cuda") == pytest.approx([0] * 5, abs=0.003)
+    assert backward.capped_logits(64, 262144, "cuda") == pytest.approx([0] * 2, abs=0.003)
 
 
 @pytest.mark.parametrize(("kind", "largest"), [("e4m3", 0.04), ("hybrid", 0.065)])

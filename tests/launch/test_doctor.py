@@ -30,12 +30,22 @@ GLM = """
 
 @pytest.mark.parametrize("name", released.MODELS)
 def test_a_released_model_shrinks_and_keeps_its_kernels(tmp_path, name):
-    plan, small, _ = trial_of(released.config_only(tmp_path / "job", name), ONE_NODE, tmp_path, H100S)
+    flags = "--colocate" if name == "gemma3-1B" else ONE_NODE  # it has one key-value head
+    plan, small, _ = trial_of(released.config_only(tmp_path / "job", name), flags, tmp_path, H100S)
     model = small.architecture
     has_many_experts = name in ("qwen3-next-80B-A3B", "minimax-m2")  # all are kept, up to the doctor's limit
     assert model.parameters < (MANY_PARAMETERS if has_many_experts else 150e6)
     assert set(model.layer_specs) == set(plan.model.layer_specs)
-    for kept in ("heads", "kv_heads", "head_dim", "value_dim", "rotary_dim", "delta_net", "experts"):
+    for kept in (
+        "heads",
+        "kv_heads",
+        "head_dim",
+        "value_dim",
+        "rotary_dim",
+        "windowed",
+        "delta_net",
+        "experts",
+    ):
         assert getattr(model, kept) == getattr(plan.model, kept)
 
 

@@ -1,5 +1,7 @@
 """How far the backward kernels are from autograd in fp32. On a GPU their inputs are in bf16."""
 
+from functools import partial
+
 import torch
 
 
@@ -16,6 +18,41 @@ def norm_and_swiglu(rows, width, device):
     exact = _gradients(lambda *inputs: linear.rms_norm(*inputs, 0.1), [x, weight], [grad])
     exact += _gradients(linear._swiglu.__wrapped__, [wide], [grad])
     return list(map(distance, ours, exact))
+
+
+def gelu(rows, width, device):
+    """Return the distances of a dense MLP's results and of an expert's, where both gate by GELU."""
+    from slimerl_megatron.layers import backward_kernels, expert_kernels, experts, linear
+
+    grad, wide, probs = _randoms(device, (rows, width), (rows, 2 * width), (rows,))
+    ours = [*backward_kernels.swiglu_backward(grad, wide, gelu=True)]
+    ours += expert_kernels.weighted_swiglu_backward(grad, wide, probs.float(), gelu=True)
+    exact = _gradients(partial(linear._swiglu.__wrapped__, gelu=True), [wide], [grad])
+    exact += _gradients(partial(experts._weighted_swiglu.__wrapped__, gelu=True), [wide, probs], [grad])
+    return list(map(distance, ours, exact))
+
+
+def capped_logits(rows, vocab, device):
+    """Return the distances of the log-probs and of the logits' gradient, under a cap and a temperature."""
+    from slimerl_megatron import log_probs
+
+    logits, upstream = _randoms(device, (rows, vocab), (2, rows))
+    logits *= 20
+    targets = logits.argmax(-1)
+    of_log_prob, of_entropy = upstream.float()
+
+    def plain(logits):
+        distribution = torch.distributions.Categorical(logits=30 * (logits / 30).tanh() / 0.8)
+        return distribution.log_prob(targets), distribution.entropy()
+
+    gradient, (exact, _) = _gradients(plain, [logits.clone()], [of_log_prob, of_entropy])
+    settings = {"scale": 1 / 0.8, "cap": 30.0}
+    with torch.no_grad():
+        norm, mean, picked = log_probs._statistics(logits, targets, **settings)
+        log_probs._to_gradient(
+            logits, targets, norm, mean, of_log_prob.clone(), of_entropy.clone(), **settings
+        )
+    return [distance(picked - norm, exact), distance(logits, gradient)]
 
 
 def heads(rows, groups, per_kv, dim, device):

@@ -40,6 +40,7 @@ def _in_bf16(setup, rollouts):
         ("glm4", ""),
         ("glm4_moe_lite", ""),
         ("gpt_oss", ""),
+        ("gemma4", ""),
         ("images", f"{images.KEYS} {image_rollouts.TRAINED}"),
     ],
 )

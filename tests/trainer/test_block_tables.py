@@ -58,6 +58,12 @@ def _check_many():
             full_blocks.append(full.sum())
 
     check()
+
+    # Under a window, the work grows with the length and not with its square.
+    tree = build_tree([np.zeros(16 * FLEX_BLOCK, int)], True, multiple=FLEX_BLOCK)
+    split = ContextSplit(deal_in_turn(tree, 1, FLEX_BLOCK), 0, torch.device("cpu"))
+    partial_counts, _, full_counts, *_ = block_tables(tree, split, 2 * FLEX_BLOCK)
+    assert (partial_counts + full_counts).max() == 3
     return sum(full_blocks)
 
 

@@ -6,13 +6,15 @@ from testkit import ranks
 
 pytestmark = pytest.mark.e2e  # it imports Megatron
 
-SHARED_MEMORY_KIB = {80: 163, 89: 99, 100: 227, 120: 99}  # by compute capability
+SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # by compute capability
 HEADS = [(64, 64), (128, 128), (192, 128), (256, 256)]  # the sizes of a key and of a value
 ONCE_TOO_LARGE = (89, (256, 256))
 
 
 def cases():
-    for capability in SHARED_MEMORY_KIB:
+    for capability in (89, 90):  # one card for each set of tiles
+        yield pytest.param(capability, 512, 512, marks=pytest.mark.slow)
+    for capability in (80, 89, 100, 120):
         for head in HEADS:
             marks = [] if (capability, head) == ONCE_TOO_LARGE else [pytest.mark.slow]
             yield pytest.param(capability, *head, marks=marks)

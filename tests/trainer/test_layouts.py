@@ -63,6 +63,9 @@ def test_family(tiny_model, tmp_path, family, sharing):
         ("glm4", f"{TP} {PP}"),
         pytest.param("qwen3_next", f"{TP} {CP} {EP}", marks=pytest.mark.slow),
         pytest.param("minimax_m2", f"{TP} {EP} --sequence-parallel", marks=pytest.mark.slow),
+        pytest.param(
+            "gemma3", f"{TP} {PP} --sequence-parallel --recompute-granularity full", marks=pytest.mark.slow
+        ),
         pytest.param("phi3", TP, marks=pytest.mark.slow),
         *((family, flags) for family in LATER_EXPERTS for flags in (f"{TP} {EP}", f"{PP} {CP} {EP}")),
     ],

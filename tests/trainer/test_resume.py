@@ -31,6 +31,7 @@ PPO = "--advantage-estimator ppo --use-kl-loss --kl-loss-coef 0.1 --kl-loss-type
         ("glm4", "", TP, ""),
         ("deepseek_v3", "--use-routing-replay", f"{PP} {EP}", TP),
         ("gpt_oss", "--async-save", EP, TP),
+        pytest.param("gemma4", "--use-routing-replay", f"{TP} {EP}", PP, marks=pytest.mark.slow),
         ("qwen3", "--hidden-dropout 0.1", "", ""),
     ],
 )

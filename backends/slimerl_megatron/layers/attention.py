@@ -31,7 +31,7 @@ class Attention(SelfAttention):
         model = self.architecture
         mixed, _ = self.linear_qkv(hidden_states)
         mixed = mixed.view(len(mixed), self.num_query_groups_per_partition, -1, model.head_dim)
-        query, key, value = self._query_key_value(mixed, *tree.rope)
+        query, key, value = self._query_key_value(mixed, *tree.rope_of(self.window))
         attend = tree.attend[self.window]
         context = attend(query, tree.split.gather(key), tree.split.gather(value), sinks=self.sinks)
         if model.output_gate:
@@ -42,8 +42,7 @@ class Attention(SelfAttention):
     def _query_key_value(self, mixed: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Split the projection's output, and norm and rotate the queries and keys."""
         model = self.architecture
-        norm_layers = (self.q_layernorm, self.k_layernorm) if model.qk_norm else ()
-        norms = tuple(norm_scale(layer.weight, self.config) for layer in norm_layers)
+        norms = self._head_norms() if model.qk_norm else ()
         if mixed.is_cuda and _suits_normed_heads(model):
             return NormedHeads.apply(mixed, cos, sin, model.norm_eps, *norms)
         return _split_heads(
@@ -55,6 +54,14 @@ class Attention(SelfAttention):
             gated=model.output_gate,
             interleaved=model.rope_interleaved,
         )
+
+    def _head_norms(self) -> tuple[Tensor, Tensor]:
+        """Return what the query and key norms multiply by. The first carries a family's own logit scale."""
+        query = norm_scale(self.q_layernorm.weight, self.config)
+        key = norm_scale(self.k_layernorm.weight, self.config)
+        if self.architecture.attention_scale:
+            return query.float() * self.architecture.query_scale, key.float()
+        return query, key
 
 
 def _suits_normed_heads(model: Architecture) -> bool:

@@ -1,5 +1,6 @@
 """Holds backward passes that read their inputs once, where torch's compiler would make two kernels."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor
 
 BLOCK = 1024
 NORM_PROGRAMS = 1024  # each program sums the weight's gradient over its own rows, in a fixed order
+# GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x ** 3).
+GELU_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+GELU_CUBIC = tl.constexpr(0.044715 * GELU_LINEAR.value)
 
 
-def swiglu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_backward(grad: Tensor, x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:
     """Return the gradient of x, which is [rows, 2 x width], and SwiGLU's output, computed again."""
     rows, width = grad.shape
     grad = grad.contiguous()
@@ -19,7 +23,7 @@ def swiglu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     grad_x = torch.empty_like(x)
     output = torch.empty_like(grad)
     programs = rows * triton.cdiv(width, BLOCK)
-    _swiglu[(programs,)](grad=grad, x=x, grad_x=grad_x, output=output, width=width, block=BLOCK)
+    _swiglu[(programs,)](grad=grad, x=x, grad_x=grad_x, output=output, width=width, block=BLOCK, gelu=gelu)
     return grad_x, output
 
 
@@ -83,6 +87,20 @@ def heads_backward(
 
 
 @triton.jit
+def gate_and_slope(gate: tl.tensor, gelu: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return SiLU or GELU of the gate, and its derivative."""
+    if gelu:
+        sigmoid = tl.sigmoid(gate * (GELU_LINEAR + GELU_CUBIC * gate * gate))
+        active = gate * sigmoid
+        slope = sigmoid + active * (1 - sigmoid) * (GELU_LINEAR + 3 * GELU_CUBIC * gate * gate)
+    else:
+        sigmoid = tl.sigmoid(gate)
+        active = gate * sigmoid
+        slope = sigmoid + active * (1 - sigmoid)
+    return active, slope
+
+
+@triton.jit
 def _swiglu(
     grad: tl.tensor,
     x: tl.tensor,
@@ -90,6 +108,7 @@ def _swiglu(
     output: tl.tensor,
     width: tl.constexpr,
     block: tl.constexpr,
+    gelu: tl.constexpr,
 ) -> None:
     """A program takes one block of one row. A row of x holds its gates, and then its ups."""
     blocks = tl.cdiv(width, block)
@@ -101,9 +120,8 @@ def _swiglu(
     gate = tl.load(x + gates, inside).to(tl.float32)
     up = tl.load(x + ups, inside).to(tl.float32)
     upstream = tl.load(grad + row + at, inside).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    active = gate * sigmoid
-    tl.store(grad_x + gates, upstream * up * (sigmoid + active * (1 - sigmoid)), inside)
+    active, slope = gate_and_slope(gate, gelu)
+    tl.store(grad_x + gates, upstream * up * slope, inside)
     tl.store(grad_x + ups, upstream * active, inside)
     tl.store(output + row + at, active * up, inside)
 

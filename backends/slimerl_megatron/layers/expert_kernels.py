@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from slimerl_megatron.layers.backward_kernels import gate_and_slope
+
 BLOCK = 1024
 # A tile of a weight's gradient is height x block, and each step adds `step` rows of tokens to it.
 # Three stages of these fit in the shared memory of any card.
@@ -22,7 +24,9 @@ def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     return total
 
 
-def weighted_swiglu_backward(grad: Tensor, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def weighted_swiglu_backward(
+    grad: Tensor, x: Tensor, probs: Tensor, gelu: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of x and of the rows' weights, and the weighted output, computed again."""
     rows, width = grad.shape
     grad = grad.contiguous()
@@ -39,6 +43,7 @@ def weighted_swiglu_backward(grad: Tensor, x: Tensor, probs: Tensor) -> tuple[Te
         output=output,
         width=width,
         block=min(triton.next_power_of_2(width), BLOCK),
+        gelu=gelu,
     )
     return grad_x, grad_probs, output
 
@@ -91,6 +96,7 @@ def _weighted_swiglu(
     output: tl.tensor,
     width: tl.constexpr,
     block: tl.constexpr,
+    gelu: tl.constexpr,
 ) -> None:
     """A program takes one row. A row of x holds its gates, and then its ups."""
     row = tl.program_id(0).to(tl.int64)
@@ -103,10 +109,9 @@ def _weighted_swiglu(
         gate = tl.load(x + gates, inside, 0.0).to(tl.float32)
         up = tl.load(x + gates + width, inside, 0.0).to(tl.float32)
         upstream = tl.load(grad + row * width + at, inside, 0.0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
-        active = gate * sigmoid
+        active, slope = gate_and_slope(gate, gelu)
         prob_gradient += upstream * active * up
-        tl.store(grad_x + gates, prob * upstream * up * (sigmoid + active * (1 - sigmoid)), inside)
+        tl.store(grad_x + gates, prob * upstream * up * slope, inside)
         tl.store(grad_x + gates + width, prob * upstream * active, inside)
         tl.store(output + row * width + at, active * up * prob, inside)
     tl.store(grad_probs + row, tl.sum(prob_gradient))

@@ -18,6 +18,7 @@ from slimerl_megatron.layers.linear import (
     build_linear,
     split_parameter,
     swiglu_backward,
+    tanh_gelu,
     whole_parameter,
 )
 
@@ -30,12 +31,13 @@ class GroupedExperts(torch.nn.Module):
         width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
         self.linear_fc1 = _stacked((count, 2 * width, config.hidden_size), split_axis=1, config=config)
         self.linear_fc2 = _stacked((count, config.hidden_size, width), split_axis=2, config=config)
+        self.gelu = config.activation_func is tanh_gelu
 
     def forward(self, tokens: Tensor, counts: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         """Apply the experts to tokens that are sorted by expert. `counts` is the tokens per expert."""
         ends = counts.to(tokens.device, non_blocking=True).cumsum(0, dtype=torch.int32)
         gate_and_up = _GroupedLinear.apply(tokens, self.linear_fc1.weight, ends, None)
-        return _GroupedLinear.apply(gate_and_up, self.linear_fc2.weight, ends, probs), None
+        return _GroupedLinear.apply(gate_and_up, self.linear_fc2.weight, ends, probs, self.gelu), None
 
 
 class ClampedExperts(GroupedExperts):
@@ -66,24 +68,27 @@ class _GroupedLinear(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, ends: Tensor, probs: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, ends: Tensor, probs: Tensor | None, gelu: bool = False
+    ) -> Tensor:
         is_needed = weights.requires_grad or probs is not None
         ctx.save_for_backward(x if is_needed else None, ends, probs)
         ctx.weights = weights
-        rows = x if probs is None else _weighted_swiglu(x, probs)
+        ctx.gelu = gelu
+        rows = x if probs is None else _weighted_swiglu(x, probs, gelu=gelu)
         return grouped_product(rows, weights.mT, ends)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, Tensor | None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, Tensor | None, None]:  # type: ignore[override]
         x, ends, probs = ctx.saved_tensors
         grad = grad.contiguous()
         grad_x = grouped_product(grad, ctx.weights, ends)
         grad_probs = None
         if probs is not None:
-            grad_x, grad_probs, x = _weighted_swiglu_backward(grad_x, x, probs)
+            grad_x, grad_probs, x = _weighted_swiglu_backward(grad_x, x, probs, ctx.gelu)
         if ctx.weights.requires_grad:
             _add_weight_gradients(ctx.weights.main_grad, grad, x, ends)
-        return grad_x, None, None, grad_probs
+        return grad_x, None, None, grad_probs, None
 
 
 def _add_weight_gradients(total: Tensor, grad: Tensor, x: Tensor, ends: Tensor) -> None:
@@ -97,16 +102,19 @@ def _add_weight_gradients(total: Tensor, grad: Tensor, x: Tensor, ends: Tensor) 
 
 
 @fused
-def _weighted_swiglu(x: Tensor, probs: Tensor) -> Tensor:
+def _weighted_swiglu(x: Tensor, probs: Tensor, *, gelu: bool = False) -> Tensor:
     gate, up = x.float().chunk(2, dim=-1)
-    return (silu(gate) * up * probs[:, None]).to(x.dtype)
+    active = tanh_gelu(gate) if gelu else silu(gate)
+    return (active * up * probs[:, None]).to(x.dtype)
 
 
-def _weighted_swiglu_backward(grad: Tensor, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _weighted_swiglu_backward(
+    grad: Tensor, x: Tensor, probs: Tensor, gelu: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of x and of `probs`, and the output, computed again."""
     if x.is_cuda:
-        return expert_kernels.weighted_swiglu_backward(grad, x, probs)
-    grad_x, active = swiglu_backward(grad * probs[:, None], x)
+        return expert_kernels.weighted_swiglu_backward(grad, x, probs, gelu)
+    grad_x, active = swiglu_backward(grad * probs[:, None], x, gelu)
     return grad_x, (grad.float() * active).sum(-1), (active * probs[:, None]).to(x.dtype)
 
 

@@ -23,7 +23,7 @@ from slimerl_megatron.layers import backward_kernels
 from slimerl_megatron.layers.fp8 import MULTIPLE, Fp8Products
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     wide = x.float()
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
 
@@ -44,20 +44,31 @@ def _norm_backward(grad: Tensor, x: Tensor, *, weight: Tensor, eps: float) -> tu
     return grad_x.to(x.dtype), (grad * unit).sum(0), (unit * weight).to(x.dtype)
 
 
+def tanh_gelu(x: Tensor) -> Tensor:
+    """The activation that takes SiLU's place in SwiGLU, wherever `gelu` is set."""
+    return torch.nn.functional.gelu(x, approximate="tanh")
+
+
 @fused
-def _swiglu(x: Tensor) -> Tensor:
+def _swiglu(x: Tensor, *, gelu: bool = False) -> Tensor:
     gate, up = x.float().chunk(2, dim=-1)
-    return (silu(gate) * up).to(x.dtype)
+    active = tanh_gelu(gate) if gelu else silu(gate)
+    return (active * up).to(x.dtype)
 
 
-def swiglu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_backward(grad: Tensor, x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:
     """Return the gradient of x, and SwiGLU's output, computed again."""
     if x.is_cuda:
-        return backward_kernels.swiglu_backward(grad, x)
+        return backward_kernels.swiglu_backward(grad, x, gelu)
     gate, up = x.float().chunk(2, dim=-1)
-    sigmoid = gate.sigmoid()
-    active = gate * sigmoid
-    halves = [grad * up * (sigmoid + active * (1 - sigmoid)), grad * active]
+    if gelu:
+        active = tanh_gelu(gate)
+        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+    else:
+        sigmoid = gate.sigmoid()
+        active = gate * sigmoid
+        grad_gate = grad * up * (sigmoid + active * (1 - sigmoid))
+    halves = [grad_gate, grad * active]
     return torch.cat([half.to(x.dtype) for half in halves], dim=-1), (active * up).to(x.dtype)
 
 
@@ -171,14 +182,15 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x)
         ctx.products = _Products(layer)
         ctx.swiglu = swiglu
-        return ctx.products.output(_swiglu(x) if swiglu else x)
+        ctx.gelu = swiglu and layer.config.activation_func is tanh_gelu
+        return ctx.products.output(_swiglu(x, gelu=ctx.gelu) if swiglu else x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
         (x,) = ctx.saved_tensors
         grad_x = ctx.products.input_gradient(grad)
         if ctx.swiglu:
-            grad_x, x = swiglu_backward(grad_x, x)
+            grad_x, x = swiglu_backward(grad_x, x, ctx.gelu)
         ctx.products.accumulate(grad, x)
         return grad_x, None, None, None
 

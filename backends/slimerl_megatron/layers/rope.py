@@ -16,6 +16,7 @@ class Rope:
         sections = model.vision.rope_sections if model.vision else (0, 0, 0)
         axes = [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(len(frequencies))]
         self.axes = torch.tensor(axes, device=device)
+        self.windowed = Rope(model.in_windowed_layers, device) if model.windowed else None
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Return the cosines and the sines, each [tokens, rotary_dim / 2] in fp32.
@@ -53,6 +54,9 @@ def _frequencies(model: Architecture) -> tuple[Tensor, float]:
     plain = 1.0 / model.rope_theta ** (torch.arange(0, model.rotary_dim, 2).float() / model.rotary_dim)
     scaling = model.rope_scaling
     if not scaling:
+        return plain, 1.0
+    if scaling["rope_type"] == "proportional":  # pairs span the whole head, and only the fastest ones turn
+        plain[int(scaling["partial_rotary_factor"] * len(plain)) :] = 0
         return plain, 1.0
     trained_length = scaling.get("original_max_position_embeddings", model.max_positions)
     # Each type of scaling slows some share of each frequency by the factor. Linear scaling slows all of it.

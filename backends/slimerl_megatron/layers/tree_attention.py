@@ -45,6 +45,10 @@ SMALLEST_TILES = {
     "bwd_BLOCK_M2": 32,
     "bwd_BLOCK_N2": 32,
 }
+# At heads above 256, torch's tiles fit no card. Eight warps keep a tile's sums in registers.
+WIDEST_USUAL_HEAD = 256
+HUGE_HEAD_TILES = SMALLEST_TILES | {"fwd_BLOCK_M": 32, "num_stages": 1, "num_warps": 8}
+SMALLEST_HUGE_HEAD_TILES = dict.fromkeys(SMALLEST_TILES, 16) | {"num_stages": 1, "num_warps": 4}
 SDPA_QUERIES = 256
 
 type Attend = Callable[..., Tensor]  # takes queries, keys and values, each [tokens, heads, size], and `sinks`
@@ -57,9 +61,14 @@ class TreeParams(PackedSeqParams):
     attend: Any = None  # an Attend for each window
     split: Any = None  # a ContextSplit
     rope: Any = None  # the cosines and the sines
+    windowed_rope: Any = None  # those of the layers with a window, if they have their own
     recurrence: Any = None  # the Recurrence of a delta net
     routes: Any = None  # by layer, [this rank's tokens, top_k]: replayed if present, else recorded
     image_rows: Any = None  # the image tokens among those that this rank holds between the layers
+
+    def rope_of(self, window: int | None) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the sines of a layer with this window."""
+        return self.windowed_rope if window and self.windowed_rope else self.rope
 
 
 def attention_over(
@@ -134,7 +143,10 @@ def _flex(tree: Tree, split: ContextSplit, window: int | None, device: torch.dev
 
 def flex_options(shared_memory: int, head_dim: int) -> dict[str, Any]:
     """Return the kernels' options, with tiles that fit a card's shared memory at this size of head."""
-    if shared_memory >= A100_SHARED_MEMORY:
+    is_large = shared_memory >= A100_SHARED_MEMORY
+    if head_dim > WIDEST_USUAL_HEAD:
+        return FLEX_OPTIONS | (HUGE_HEAD_TILES if is_large else SMALLEST_HUGE_HEAD_TILES)
+    if is_large:
         return FLEX_OPTIONS
     if head_dim <= WIDE_HEAD:
         return FLEX_OPTIONS | SMALL_TILES
@@ -193,6 +205,7 @@ def block_tables(tree: Tree, split: ContextSplit, window: int | None) -> list[np
     some = (keys <= queries) & (ends.max(1) > queries * FLEX_BLOCK)
     full = (keys < queries) & (ends.min(1) >= (queries + 1) * FLEX_BLOCK)
     if window:
+        some &= positions.min(1)[queries] - positions.max(1) < window
         full &= positions.max(1)[queries] - positions.min(1) < window
     partly = some & ~full
     tables = []

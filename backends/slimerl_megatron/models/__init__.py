@@ -6,6 +6,8 @@ from slimerl.config.architecture import Architecture
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import (
     deepseek_v3,
+    gemma3,
+    gemma4,
     glm4,
     glm4_moe,
     glm4_moe_lite,
@@ -45,6 +47,9 @@ FAMILIES = {
     "minimax_m2": minimax_m2.FAMILY,
     "phi3": phi3.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
+    "gemma3_text": gemma3.TEXT_FAMILY,
+    "gemma3": gemma3.FAMILY,
+    "gemma4": gemma4.FAMILY,
 }
 # What transformers saves of a vision-language model, after AutoModelForCausalLM has loaded it.
 TEXT_ONLY = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
@@ -58,6 +63,9 @@ SIZES = (
     "num_attention_heads",
     "num_key_value_heads",
     "head_dim",
+    "global_head_dim",
+    "num_global_key_value_heads",
+    "top_k_experts",
     "rotary_dim",
     "num_experts",
     "num_local_experts",
@@ -122,7 +130,7 @@ def _language_model(config: ConfigJson, family: Family) -> ConfigJson:
     if not isinstance(text, dict):
         return config
     text = {name: value for name, value in text.items() if name not in family.unread_text_fields}
-    tied = config.get("tie_word_embeddings", False)
+    tied = config.get("tie_word_embeddings", family.ties_by_default)
     if text.get("tie_word_embeddings", tied) != tied:
         raise UsageError("config.json: tie_word_embeddings differs between the top level and text_config")
     return config | text | {"model_type": config["model_type"]}

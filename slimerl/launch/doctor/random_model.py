@@ -28,7 +28,7 @@ def write_checkpoint(small: SmallModel, plan: Plan, source: Path, folder: Path) 
         for path in source.glob("*processor_config.json"):
             shutil.copyfile(path, folder / path.name)
         if plan.trainer and plan.trainer.lora:
-            _write_adapter(plan.trainer.lora, folder)
+            _write_adapter(plan.trainer.lora, folder, untrained=plan.model.untrained)
 
 
 def _write_model(small: SmallModel, dtype: str, folder: Path) -> None:
@@ -46,14 +46,18 @@ def _write_model(small: SmallModel, dtype: str, folder: Path) -> None:
                 tensor.add_(0.1 * torch.randn_like(tensor))
             if name.endswith("A_log"):  # or a delta net would forget its state at once
                 tensor.sub_(4)
+            if name.endswith("k_norm.weight") and small.architecture.attention_scale == 1:
+                tensor.mul_(len(tensor) ** -0.5)  # or attention would be so sharp that bf16 decides it
     network.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="1000GB")
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _write_adapter(lora: LoraPlan, model: Path) -> None:
+def _write_adapter(lora: LoraPlan, model: Path, untrained: tuple[str, ...]) -> None:
     """Write a random factor B for each target. With a fresh adapter's zeros, A would have no gradient."""
     factors = {}
     for name, weight in load_file(model / SINGLE).items():
+        if name.startswith(untrained):  # a tower's projections may have the language model's names
+            continue
         module = name.removesuffix(".weight")
         if module.rpartition(".")[2] in lora.targets and ".experts." not in module:
             size = ADAPTER_SHARE * weight.float().std() * lora.rank / lora.alpha

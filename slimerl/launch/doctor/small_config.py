@@ -71,7 +71,7 @@ def _narrow(config: ConfigJson, plan: Plan, parallel: ParallelOptions) -> Config
     text["initializer_range"] = hidden**-0.5
     text["vocab_size"] = VOCAB + model.vocab % 128  # so TP pads it if it pads the job's
     if not model.latent:
-        text["head_dim"] = model.head_dim
+        text["head_dim"] = model.in_windowed_layers.head_dim
     if text.get("q_lora_rank"):
         text["q_lora_rank"] = _smaller(text["q_lora_rank"], least=HIDDEN, multiple=HIDDEN)
 
@@ -86,7 +86,7 @@ def _narrow(config: ConfigJson, plan: Plan, parallel: ParallelOptions) -> Config
     if model.transposed_experts and hidden / text["moe_intermediate_size"] in (1, 2):
         text["moe_intermediate_size"] *= 3  # a square matrix would not show which way round it is stored
     if tower := config.get("vision_config"):
-        tower.update(depth=1, out_hidden_size=hidden)
+        tower.update(depth=1, num_hidden_layers=1, out_hidden_size=hidden)
         if blocks := model.deepstack_layers:
             tower.update(depth=blocks, deepstack_visual_indexes=list(range(blocks)))
     return config

@@ -111,10 +111,10 @@ class EngineCost:
         key_bytes = cached_values(model, self.split) * BF16 / (FP8_CACHE_GAIN if self.fp8_cache else 1)
         reading = in_reach * load.cached_keys * key_bytes / self.machine.bandwidth
 
-        width = model.head_dim + model.value_dim
+        width = model.attention_width
         if model.latent:  # the heads attend to the latents themselves
-            width = 2 * model.latent.kv_rank + model.rotary_dim
-        flops_a_key = 2 * model.attention_layers * model.heads * width / self.split.attention_tensor
+            width = model.attention_layers * model.heads * (2 * model.latent.kv_rank + model.rotary_dim)
+        flops_a_key = 2 * width / self.split.attention_tensor
         arithmetic = in_reach * load.requests * load.keys * flops_a_key / self.machine.attention
 
         states = 2 * load.requests * self.state_bytes / self.machine.bandwidth  # read and written

@@ -85,10 +85,9 @@ class PassCost:
 
     def _attention_seconds(self, batch: MicroBatch) -> float:
         model = self.model
-        keys = model.attention_layers * batch.keys
+        flops = 2 * model.attention_width * batch.keys
         if window := model.sliding_window:
-            keys -= sum(bool(spec.window) for spec in model.layer_specs) * max(batch.keys - window, 0)
-        flops = 2 * model.heads * (model.head_dim + model.value_dim) * keys
+            flops -= 2 * model.windowed_attention_width * max(batch.keys - window, 0)
         slowdown = 1 if self.trainer.cudnn_attention else FLEX_SLOWDOWN
         return self._on_a_rank(batch) * flops * slowdown / self.machine.attention
 
@@ -123,10 +122,11 @@ class PassCost:
         model = self.model
         tensor = self.trainer.parallel.tensor_model_parallel_size
         context = self.trainer.parallel.context_parallel_size
-        per_layer = model.kv_heads * (model.head_dim + model.value_dim) / tensor
+        values = 0.0
+        for kind, count in model.attention_kinds:
+            values += count * kind.kv_heads * (kind.head_dim + kind.value_dim) / tensor
         if model.latent:
-            per_layer = model.latent.kv_rank + model.rotary_dim
-        values = model.attention_layers * per_layer
+            values = model.attention_layers * (model.latent.kv_rank + model.rotary_dim)
         if net := model.delta_net:
             values += (model.layers - model.attention_layers) * sum(net.sizes) / (tensor * context)
         return self.machine.gather_seconds(batch.tokens * values * BF16, context, stride=tensor)

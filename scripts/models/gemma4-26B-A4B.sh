@@ -1,0 +1,24 @@
+MODEL_ARGS=(
+   --num-layers 30
+   --hidden-size 2816
+   --ffn-hidden-size 2112
+   --num-attention-heads 16
+   --group-query-attention
+   --num-query-groups 8
+   --kv-channels 256
+   --vocab-size 262144
+   --disable-bias-linear
+   --qk-layernorm
+   --normalization RMSNorm
+   --post-self-attn-layernorm
+   --post-mlp-layernorm
+   --norm-epsilon 1e-06
+   --position-embedding-type rope
+   --rotary-base 10000
+   --num-experts 128
+   --moe-ffn-hidden-size 704
+   --moe-router-topk 8
+   --moe-router-score-function softmax
+   --moe-shared-expert-intermediate-size 2112
+   --moe-layer-freq 1
+)
