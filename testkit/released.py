@@ -56,6 +56,16 @@ def _gemma_4(full_kv_heads):
     return heads | {"sliding_window": 1024, "final_logit_softcapping": 30.0}
 
 
+def _hybrid(pattern, heads, head_dim):
+    sizes = {"mamba_num_heads": heads, "mamba_head_dim": head_dim, "ssm_state_size": 128, "n_groups": 8}
+    return sizes | {"hybrid_override_pattern": pattern, "chunk_size": 128}
+
+
+def _ungated(count, ffn, per_token, scale, latent=None):
+    widths = {"moe_shared_expert_intermediate_size": 2 * ffn, "moe_latent_size": latent}
+    return _sigmoid(count, ffn, per_token, 1) | widths | {"routed_scaling_factor": scale}
+
+
 YARN = {"rope_parameters": tiny.YARN | {"factor": 10.0, "original_max_position_embeddings": 4096}}
 MROPE = {
     "rope_parameters": tiny.DEEPSTACK["rope_parameters"] | {"rope_theta": 5e6, "mrope_section": [24, 20, 20]}
@@ -98,6 +108,28 @@ MODELS = {
         _sizes(62, 3072, 1536, 48, 8, 128, 200064, num_local_experts=256, num_experts_per_tok=8)
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}}
         | {"attn_type_list": [1] * 62},
+    ),
+    "nemotron-h-8B": (
+        "nemotron_h",
+        _sizes(52, 4096, 21504, 32, 8, 128, 131072)
+        | _hybrid("M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-", 128, 64),
+    ),
+    "nemotron-nano-9B-v2": (
+        "nemotron_h",
+        _sizes(56, 4480, 15680, 40, 8, 128, 131072)
+        | _hybrid("M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-", 128, 80),
+    ),
+    "nemotron3-nano-30B-A3B": (
+        "nemotron_h",
+        _sizes(52, 2688, 1856, 32, 2, 128, 131072)
+        | _hybrid("MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME", 64, 64)
+        | _ungated(128, 1856, 6, scale=2.5),
+    ),
+    "nemotron3-super-120B-A12B": (
+        "nemotron_h",
+        _sizes(88, 4096, 2688, 32, 2, 128, 131072)
+        | _hybrid("MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*E" + "MEMEMEME", 128, 64)
+        | _ungated(512, 2688, 22, scale=5.0, latent=1024),
     ),
     "phi-4": ("phi3", _sizes(40, 5120, 17920, 40, 10, None, 100352)),
     "glm4-9B": ("glm4", _sizes(40, 4096, 13696, 32, 2, 128, 151552)),

@@ -50,6 +50,9 @@ DELTA_NET = {
         "mrope_section": [2, 1, 1],
     },
 }
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 6, "ssm_state_size": 10, "n_groups": 4}
+# transformers would fetch kernels, hand on a wrong state after a chunk, and raise steps to time_step_min.
+MAMBA |= {"use_mamba_kernels": False, "chunk_size": 256, "time_step_min": 1e-9, "time_step_floor": 0.3}
 # A fourth layer shows what the third deepstack feature adds.
 DEEPSTACK = {"head_dim": 16, "num_hidden_layers": 4}
 DEEPSTACK["rope_parameters"] = DELTA_NET["rope_parameters"] | {"mrope_section": [4, 2, 2]}
@@ -89,6 +92,10 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.5},
     },
+    "nemotron_h": EXPERTS
+    | MAMBA
+    | {"hybrid_override_pattern": "ME*-", "head_dim": 16, "n_routed_experts": 4, "routed_scaling_factor": 1.5}
+    | {"moe_shared_expert_intermediate_size": 40, "moe_latent_size": 24},
     "phi3": {"pad_token_id": 0},
     "glm4": {"head_dim": 16, "pad_token_id": 0},
     "glm4_moe": SIGMOID_EXPERTS | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True},
@@ -197,6 +204,8 @@ def model(folder, family="qwen3", seed=0, **overrides):
     network.save_pretrained(folder)
     if family == "qwen3_vl_moe":
         transpose_experts(Path(folder))
+    if family == "nemotron_h":  # as it is released
+        rename(Path(folder), "backbone.embedding.weight", "backbone.embeddings.weight")
     tokenizer().save_pretrained(folder)
     for name, kind in PROCESSORS.items() if family in WITH_VISION else ():
         (Path(folder) / name).write_text(json.dumps(PROCESSOR | kind))
@@ -219,6 +228,14 @@ def transpose_experts(folder):
     for name in tensors:
         if ".mlp.experts." in name:
             tensors[name] = tensors[name].mT.contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def rename(folder, old, new):
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    tensors[new] = tensors.pop(old)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 

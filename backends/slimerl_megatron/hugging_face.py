@@ -27,9 +27,11 @@ from slimerl_megatron.shards import EMBEDDING, Shard, TensorSlice
 from slimerl_megatron.stored_tensors import StoredTensor, by_expert, open_tensors, with_outputs_first
 
 HEAD = "lm_head.weight"
-# PEFT knows a module by transformers' name for it, which for Gemma 3 is not the checkpoint's.
-AS_MODULE = (f"{PREFIX}language_model.model.", f"{PREFIX}model.language_model.")
+# PEFT knows a module by transformers' name for it, which for Gemma 3 and Nemotron-H is not the checkpoint's.
+AS_MODULE = {"language_model.model.": "model.language_model.", "backbone.": "model."}
 HUB_TOKENS = {"token", "use_auth_token"}  # some versions of transformers saved these arguments
+# The names under which transformers saves some tensors, by their released names.
+SAVED_AS = {"backbone.embeddings.weight": "backbone.embedding.weight"}
 FILE_ELEMENTS = 1 << 29  # in one file of untrained tensors
 
 
@@ -51,7 +53,8 @@ def _load_piece(
     piece: TensorSlice, tensors: dict[str, StoredTensor], tied_head: StoredTensor | None, folder: Path
 ) -> None:
     """Fill one piece. A tied embedding may be stored as the head, or as both if the two are equal."""
-    stored = tensors.get(piece.name) or tensors.get(_text_name(piece.name)) or tied_head
+    other_name = SAVED_AS.get(piece.name) or _text_name(piece.name)
+    stored = tensors.get(piece.name) or tensors.get(other_name) or tied_head
     if stored is None:
         raise UsageError(f"{folder} has no tensor {piece.name}")
     if stored.shape != piece.shape:
@@ -68,10 +71,10 @@ def _load_piece(
 @torch.no_grad()
 def load_adapter(shards: list[Shard], folder: Path, group: dist.ProcessGroup) -> None:
     """Read an adapter that PEFT saved. A module that it did not adapt keeps its fresh adapter."""
-    tensors = {_text_name(name): tensor for name, tensor in load_file(folder / ADAPTER_WEIGHTS).items()}
+    tensors = {_adapter_key(name): tensor for name, tensor in load_file(folder / ADAPTER_WEIGHTS).items()}
     pieces = [piece for shard in shards for piece in shard.hugging_face()]
     by_rank: list[dict[str, tuple[int, ...]]] = [{}] * dist.get_world_size()
-    dist.all_gather_object(by_rank, {_text_name(piece.name): piece.shape for piece in pieces}, group)
+    dist.all_gather_object(by_rank, {_adapter_key(piece.name): piece.shape for piece in pieces}, group)
     shapes = {name: shape for rank_shapes in by_rank for name, shape in rank_shapes.items()}
     for name, tensor in tensors.items():
         if name not in shapes:
@@ -79,7 +82,7 @@ def load_adapter(shards: list[Shard], folder: Path, group: dist.ProcessGroup) ->
         if tensor.shape != shapes[name]:
             raise UsageError(f"{name} in {folder} is {list(tensor.shape)}; this model needs {shapes[name]}")
     for piece in pieces:
-        name = _text_name(piece.name)
+        name = _adapter_key(piece.name)
         if name in tensors:
             piece.data.copy_(tensors[name][piece.region].reshape(piece.data.shape))
 
@@ -99,6 +102,18 @@ def holds_any(shards: list[Shard], folder: Path) -> bool:
 def _text_name(name: str) -> str:
     """Return a tensor's name as it is in a model that was loaded without its vision tower."""
     return name.replace("model.language_model.", "model.", 1)
+
+
+def _as_in_transformers(name: str) -> str:
+    """Return a factor's name with its module named as in transformers."""
+    for stored, module in AS_MODULE.items():
+        name = name.replace(PREFIX + stored, PREFIX + module, 1)
+    return name
+
+
+def _adapter_key(name: str) -> str:
+    """Return the one name that all spellings of a factor's name have."""
+    return _text_name(_as_in_transformers(name))
 
 
 def complete(
@@ -158,7 +173,7 @@ def write_adapter(tensors: dict[str, Tensor], setup: TrainerSetup, folder: Path,
     """Write PEFT's files. Modules are named in full, or PEFT would also adapt routed experts."""
     assert setup.plan.trainer and setup.plan.trainer.lora
     folder.mkdir(exist_ok=True)
-    tensors = {name.replace(*AS_MODULE): tensor for name, tensor in tensors.items()}
+    tensors = {_as_in_transformers(name): tensor for name, tensor in tensors.items()}
     if setup.base and is_text_only(setup.base):
         tensors = {_text_name(name): tensor for name, tensor in tensors.items()}
     write_tensors(on_the_host(tensors), folder / ADAPTER_WEIGHTS, export)

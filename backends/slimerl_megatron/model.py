@@ -15,7 +15,7 @@ from megatron.core.transformer import (
     TransformerLayerSubmodules,
 )
 from megatron.core.transformer.attention import SelfAttentionSubmodules
-from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -34,10 +34,13 @@ from slimerl_megatron.layers.experts import (
     Router,
     SharedExpert,
     SigmoidRouter,
+    UngatedExperts,
+    UngatedSharedExpert,
     replay_routes,
 )
 from slimerl_megatron.layers.joint_norm_attention import JointNormAttention
 from slimerl_megatron.layers.latent_attention import LatentAttention
+from slimerl_megatron.layers.latent_experts import LatentMoELayer
 from slimerl_megatron.layers.linear import (
     NormColumnLinear,
     PostNormMLP,
@@ -47,12 +50,14 @@ from slimerl_megatron.layers.linear import (
     tanh_gelu,
     use_fp8,
 )
+from slimerl_megatron.layers.mamba import MambaMixer
 from slimerl_megatron.layers.normed_branches import NormedBranches
 from slimerl_megatron.layers.normed_value_attention import NormedValueAttention
 from slimerl_megatron.layers.scales import scale_embedding, scale_layer
+from slimerl_megatron.layers.squared_relu import UngatedMLP
 from slimerl_megatron.layers.vision import add_deepstack
 
-MIXERS = {"attention": Attention, "latent": LatentAttention, "delta_net": GatedDeltaNet}
+MIXERS = {"attention": Attention, "latent": LatentAttention, "delta_net": GatedDeltaNet, "mamba": MambaMixer}
 
 
 def own_layers(settings: TransformerConfig) -> range:
@@ -137,7 +142,7 @@ def transformer_config(
         attention_output_gate=model.output_gate,
         add_bias_linear=model.linear_bias,
         add_qkv_bias=model.qkv_bias,
-        gated_linear_unit=True,
+        gated_linear_unit=not model.ungated_mlps,
         activation_func=tanh_gelu if model.gelu else torch.nn.functional.silu,
         hidden_dropout=config.model.hidden_dropout,
         attention_dropout=0.0,
@@ -169,6 +174,8 @@ def _layer(spec: LayerSpec, model: Architecture, settings: TransformerConfig) ->
     column: Any = NormColumnLinear
     row: Any = RowLinear
     dense: Any = PostNormMLP if model.post_norms else SwigluMLP
+    if model.ungated_mlps:
+        dense = UngatedMLP
     if settings.transformer_impl == "transformer_engine":
         from megatron.core.extensions import transformer_engine as te
 
@@ -177,28 +184,37 @@ def _layer(spec: LayerSpec, model: Architecture, settings: TransformerConfig) ->
         dense = MLP
     head_norm = RMSNorm if model.qk_norm else None
     attention = SelfAttentionSubmodules(column, IdentityOp, row, q_layernorm=head_norm, k_layernorm=head_norm)
-    mixer = JointNormAttention if model.joint_qk_norm else MIXERS[spec.mixer]
-    if model.value_norm:
-        mixer = NormedValueAttention
+    mixer: Any = IdentityOp
+    if spec.mixer:
+        kind = JointNormAttention if model.joint_qk_norm else MIXERS[spec.mixer]
+        if model.value_norm:
+            kind = NormedValueAttention
+        mixer = ModuleSpec(kind, {"model": model.in_layer(spec), "spec": spec}, attention)
+    mlp: Any = IdentityOp
     if model.normed_branches:
-        mlp: Any = NormedBranches
+        mlp = NormedBranches
     elif spec.mlp == "experts":
-        mlp = partial(MoELayer, submodules=_experts(model))
-    else:
+        layer = partial(LatentMoELayer, model.expert_latent) if model.expert_latent else MoELayer
+        mlp = partial(layer, submodules=_experts(model))
+    elif spec.mlp:
         mlp = partial(dense.as_mlp_submodule, submodules=MLPSubmodules(column, row))
     # Only latent attention and experts need a norm before them. Elsewhere the first linear layer norms.
     return TransformerLayerSubmodules(
         input_layernorm=RMSNorm if spec.mixer == "latent" else IdentityOp,
-        self_attention=ModuleSpec(mixer, {"model": model.in_layer(spec), "spec": spec}, attention),
-        self_attn_bda=get_bias_dropout_add,
+        self_attention=mixer,
+        self_attn_bda=get_bias_dropout_add if spec.mixer else IdentityFuncOp,
         pre_mlp_layernorm=RMSNorm if spec.mlp == "experts" and not model.normed_branches else IdentityOp,
         mlp=mlp,
-        mlp_bda=get_bias_dropout_add,
+        mlp_bda=get_bias_dropout_add if spec.mlp else IdentityFuncOp,
     )
 
 
 def _experts(model: Architecture) -> MoESubmodules:
-    routed = partial(ClampedExperts, limit=model.swiglu_limit) if model.swiglu_limit else GroupedExperts
+    routed: Any = partial(ClampedExperts, limit=model.swiglu_limit) if model.swiglu_limit else GroupedExperts
+    shared: Any = SharedExpert
+    if model.ungated_mlps:
+        routed = partial(UngatedExperts, hidden=model.expert_hidden)
+        shared = UngatedSharedExpert
     if model.sigmoid_routing:
-        return MoESubmodules(routed, SharedExpert, router=partial(SigmoidRouter, model.sigmoid_routing))
-    return MoESubmodules(routed, SharedExpert, router=Router)
+        return MoESubmodules(routed, shared, router=partial(SigmoidRouter, model.sigmoid_routing))
+    return MoESubmodules(routed, shared, router=Router)

@@ -170,7 +170,7 @@ class PackedBatch:
             split=self.split,
             rope=rope(my_positions),
             windowed_rope=rope.windowed(my_positions) if rope.windowed else None,
-            recurrence=recurrence_over(self.tree, model.delta_net, self.device) if model.delta_net else None,
+            recurrence=recurrence_over(self.tree, model.recurrent, self.device) if model.recurrent else None,
             routes={},
         )
 

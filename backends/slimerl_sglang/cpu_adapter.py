@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from slimerl_sglang import cpu_kernels, cpu_parallel
+from slimerl_sglang import cpu_kernels, cpu_mamba, cpu_parallel
 from slimerl_sglang.release import PINNED
 
 KERNELS = {  # by SGLang's file for the model
     "qwen3_5": cpu_kernels.for_delta_nets,
     "qwen3_next": cpu_kernels.for_grouped_delta_nets,
+    "nemotron_h": cpu_mamba.for_nemotron,
     "minimax_m2": cpu_kernels.for_joint_norms,
     "deepseek_v2": cpu_kernels.for_latent_attention,
     "glm4_moe_lite": cpu_kernels.for_latent_attention,

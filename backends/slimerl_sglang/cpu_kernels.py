@@ -29,8 +29,8 @@ def for_delta_nets() -> None:
         torch.rms_norm(x, weight.shape, weight, eps) * silu(z)
     )
     gdn_backend.fused_gdn_gating = _gates
-    gdn_backend.causal_conv1d_fn = _convolve_prompts
-    gdn_backend.causal_conv1d_update = _convolve_tokens
+    gdn_backend.causal_conv1d_fn = convolve_prompts
+    gdn_backend.causal_conv1d_update = convolve_tokens
     TritonGDNKernel.extend = staticmethod(_rule_on_prompts)
     TritonGDNKernel.decode = staticmethod(_rule_on_tokens)
     TritonGDNKernel.supports_packed_decode = False
@@ -70,30 +70,33 @@ def _gates(log_rate: Tensor, a: Tensor, b: Tensor, bias: Tensor) -> tuple[Tensor
     return log_decay[None], strength[None]
 
 
-def _convolve(x: Tensor, weight: Tensor, states: Tensor, slots: Tensor) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, slots: Tensor) -> Tensor:
     """Convolve `x`, [requests, channels, tokens], and keep each request's last inputs in `states`."""
     joined = torch.cat([states[slots], x], -1)
     states[slots] = joined[..., x.shape[-1] :]
-    return silu(conv1d(joined, weight[:, None], groups=len(weight)))
+    return silu(conv1d(joined, weight[:, None], bias, groups=len(weight)))
 
 
-def _convolve_prompts(x: Tensor, weight: Tensor, bias: None, **batch: Any) -> Tensor:
+def convolve_prompts(x: Tensor, weight: Tensor, bias: Tensor | None, **batch: Any) -> Tensor:
+    """Stand in for causal_conv1d_fn."""
     states = batch["conv_states"]
     slots = batch["cache_indices"]
     states[slots[~batch["has_initial_state"]]] = 0
     lengths = list(batch["seq_lens_cpu"])
     *prompts, padding = x.split([*lengths, x.shape[-1] - sum(lengths)], -1)  # DP attention pads a batch
     parts = zip(prompts, slots.split(1), strict=True)
-    return torch.cat([*(_convolve(part[None], weight, states, slot)[0] for part, slot in parts), padding], -1)
+    outputs = [_convolve(part[None], weight, bias, states, slot)[0] for part, slot in parts]
+    return torch.cat([*outputs, padding], -1)
 
 
-def _convolve_tokens(
-    x: Tensor, states: Tensor, weight: Tensor, *unused: Any, conv_state_indices: Tensor
+def convolve_tokens(
+    x: Tensor, states: Tensor, weight: Tensor, bias: Tensor | None, *unused: Any, conv_state_indices: Tensor
 ) -> Tensor:
-    return _convolve(x[..., None], weight, states, _real_slots(conv_state_indices))[..., 0]
+    """Stand in for causal_conv1d_update."""
+    return _convolve(x[..., None], weight, bias, states, real_slots(conv_state_indices))[..., 0]
 
 
-def _real_slots(slots: Tensor) -> Tensor:
+def real_slots(slots: Tensor) -> Tensor:
     """Give a padding request, which SGLang marks with -1, the slot that no request has."""
     return slots.clamp(min=0)
 
@@ -134,7 +137,7 @@ def _rule_on_prompts(*columns: Tensor, **batch: Any) -> tuple[Tensor, None, None
 def _rule_on_tokens(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **batch: Any) -> Tensor:
     log_decay, strength = _gates(batch["A_log"], a, b, batch["dt_bias"])
     columns = [column.transpose(0, 1) for column in (q, k, v, log_decay, strength)]
-    return _rule(columns, batch["ssm_states"], _real_slots(batch["cache_indices"])).transpose(0, 1)
+    return _rule(columns, batch["ssm_states"], real_slots(batch["cache_indices"])).transpose(0, 1)
 
 
 def for_joint_norms() -> None:

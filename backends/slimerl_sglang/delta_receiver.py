@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from slimerl.algorithms.weight_delta import checksum, decode
 from slimerl.types.delta import DELTA_TENSOR
-from slimerl_sglang.sparse_load import load_changes
+from slimerl_sglang.sparse_load import load_changes, transform_before_copying
 
 
 class DeltaReceiver:
@@ -24,6 +24,7 @@ class DeltaReceiver:
         self._checksums: dict[str, int] = {}  # by parameter
         self._arrived: dict[int, bool] = {}  # by the checksum of each part of the open delta
         self._failure: str | None = "it has no open delta"
+        transform_before_copying(model)
         self._load_whole = model.load_weights
         model.load_weights = self._load_weights  # type: ignore[assignment]
 

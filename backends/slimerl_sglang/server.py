@@ -142,6 +142,10 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
             from slimerl_sglang import stacked_experts
 
             stacked_experts.register()
+        if model_file == "nemotron_h":
+            from slimerl_sglang import nemotron_hooks
+
+            nemotron_hooks.register()
         route_hooks.register(model_file)
         gemma_hooks.register(model_file, decode_kernels=DECODE_KERNELS in features)
         follow_updates(model_file)

@@ -33,6 +33,8 @@ REARRANGING = {
     aten.unsqueeze,
     aten._unsafe_view,
 }
+# These compute each element from that element alone.
+ELEMENTWISE = {aten.exp.default, aten.neg.default}
 
 type Loader = Callable[[Iterable[tuple[str, Tensor]]], object]
 
@@ -47,6 +49,22 @@ def load_changes(model: nn.Module, load_weights: Loader, changes: list[Change]) 
             tensor = Masked(tensor, change.changed, held)
         tensors.append((change.name, tensor))
     load_weights(tensors)
+
+
+def transform_before_copying(model: nn.Module) -> None:
+    """Make the loader of Mamba-2's rates take -exp of A_log first, and copy second.
+
+    SGLang's own copies first, and would then take -exp of the unchanged elements a second time.
+    """
+    for name, parameter in model.named_parameters():
+        if name.endswith(".mixer.A"):
+            parameter.weight_loader = _load_rates  # type: ignore[attr-defined]
+
+
+def _load_rates(rates: Tensor, log_rates: Tensor) -> None:
+    from sglang.srt.model_loader.weight_utils import sharded_weight_loader
+
+    sharded_weight_loader(0)(rates, -log_rates.to(rates.device, torch.float32).exp())
 
 
 class Masked(Tensor):
@@ -80,6 +98,8 @@ class Masked(Tensor):
             if isinstance(known, Tensor):
                 return Masked(known, changed, first.held)
             return [Masked(*pair, first.held) for pair in zip(known, changed, strict=True)]
+        if op in ELEMENTWISE:
+            return Masked(op(first.known), first.changed, first.held)
         if op is aten.cat.default and all(isinstance(each, Masked) for each in first):
             known = op([each.known for each in first], *rest, **kwargs)
             changed = op([each.changed for each in first], *rest, **kwargs)

@@ -9,35 +9,81 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """What one decoder layer is made of."""
+    """What one decoder layer is made of. It may have only one of its two parts."""
 
-    mixer: Literal["attention", "latent", "delta_net"] = "attention"  # what mixes the tokens
-    mlp: Literal["dense", "experts"] = "dense"
+    mixer: Literal["attention", "latent", "delta_net", "mamba"] | None = "attention"  # what mixes the tokens
+    mlp: Literal["dense", "experts"] | None = "dense"
     window: int | None = None  # of sliding attention
 
 
+# The layers of one part, by their letters in Megatron's and config.json's hybrid_override_pattern.
+HYBRID_LAYERS = {
+    "M": LayerSpec(mixer="mamba", mlp=None),
+    "*": LayerSpec(mixer="attention", mlp=None),
+    "-": LayerSpec(mixer=None, mlp="dense"),
+    "E": LayerSpec(mixer=None, mlp="experts"),
+}
+
+
 @dataclass(frozen=True)
-class DeltaNet:
-    """The sizes of a gated delta net, which keeps a state of fixed size in place of keys and values."""
+class Recurrent:
+    """The sizes of a mixer that keeps a state of fixed size in place of keys and values."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     kernel: int  # of its convolution
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The rows of each part of the input projection."""
+        raise NotImplementedError
+
+    @property
+    def state_products(self) -> int:
+        """The multiplications of the recurrence for one token."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class DeltaNet(Recurrent):
+    """The sizes of a gated delta net."""
+
     grouped: bool = False  # the input projection's rows lie by key head, and not by kind
 
     @property
     def sizes(self) -> tuple[int, ...]:
         """The input projection's rows: queries, keys, values, output gates, write strengths and decays."""
-        keys = self.key_heads * self.key_dim
-        values = self.value_heads * self.value_dim
-        return keys, keys, values, values, self.value_heads, self.value_heads
+        return self.keys, self.keys, self.values, self.values, self.value_heads, self.value_heads
 
     @property
     def state_products(self) -> int:
         """The multiplications for a token: it reads the state by its key and its query, and writes it."""
         return 3 * self.value_heads * self.key_dim * self.value_dim
+
+
+@dataclass(frozen=True)
+class Mamba(Recurrent):
+    """The sizes of Mamba-2. Its key heads are its groups, and a key is as wide as its state."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The input projection's rows: output gates, values (x), keys (B), queries (C) and time steps."""
+        return self.values, self.values, self.keys, self.keys, self.value_heads
+
+    @property
+    def state_products(self) -> int:
+        """The multiplications for a token: it reads the state by its query, and writes it."""
+        return 2 * self.key_dim * self.values
 
 
 @dataclass(frozen=True)
@@ -104,6 +150,8 @@ class Quirks:
     engine_needs_query_rank: bool = False
     # The engine refuses FlashInfer's attention.
     engine_refuses_flashinfer: bool = False
+    # The engine cannot start with Triton's attention, in whose place our decode attention runs.
+    engine_refuses_triton: bool = False
     # The engine can hold the projections in FP8, as the trainer quantises them.
     engine_takes_fp8: bool = True
     # The engine can apply a LoRA adapter to the model's attention.
@@ -147,7 +195,7 @@ class Architecture:
     tied: bool
     rope_theta: float
     rope_scaling: dict[str, Any] = field(default_factory=dict)  # empty, or "rope_type" and its parameters
-    rotary_share: float = 1.0  # the share of a head's dimensions that RoPE rotates
+    rotary_share: float = 1.0  # the share of a head's dimensions that RoPE rotates; 0 without RoPE
     rope_interleaved: bool = False  # RoPE rotates neighbouring dimensions together, not two halves
     qkv_bias: bool = False
     linear_bias: bool = False  # on attention's output, the router and the experts
@@ -156,6 +204,7 @@ class Architecture:
     zero_centred_norms: bool = False  # norms scale by 1 + weight
     joined_qkv: bool = False  # the checkpoint stores the query, key and value projections as one tensor
     joined_gate_and_up: bool = False  # the checkpoint stores the gate and up projections as one tensor
+    ungated_mlps: bool = False  # each MLP and each expert is down(relu(up(x)) ** 2)
     post_norms: bool = False  # on what attention and the MLP add to the residual
     output_gate: bool = False  # on attention
     sinks: bool = False  # each head has a learned logit that takes a part of its attention
@@ -168,10 +217,12 @@ class Architecture:
     scaled_layers: bool = False  # a stored number multiplies each layer's whole output
     logit_cap: float | None = None  # a logit x becomes cap * tanh(x / cap), before the temperature
     delta_net: DeltaNet | None = None
+    mamba: Mamba | None = None
     latent: Latent | None = None
     experts: int = 0  # in each layer that has any
     experts_per_token: int = 0
     expert_ffn: int = 0
+    expert_latent: int = 0  # the width to which tokens are projected for the routed experts, if they are
     transposed_experts: bool = False  # a checkpoint may stack them as [experts, inputs, outputs]
     normalize_top_k: bool = True
     sigmoid_routing: SigmoidRouting | None = None
@@ -189,6 +240,11 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.layer_specs)
+
+    @cached_property
+    def whole_layers(self) -> float:
+        """The layers, of which one that has only a mixer or only an MLP counts half."""
+        return sum(1 if spec.mixer and spec.mlp else 0.5 for spec in self.layer_specs)
 
     @property
     def rotary_dim(self) -> int:
@@ -250,12 +306,38 @@ class Architecture:
         return sum(spec.mlp == "experts" for spec in self.layer_specs)
 
     @cached_property
+    def dense_layers(self) -> int:
+        return sum(spec.mlp == "dense" for spec in self.layer_specs)
+
+    @cached_property
     def attention_layers(self) -> int:
-        return sum(spec.mixer != "delta_net" for spec in self.layer_specs)
+        return sum(spec.mixer in ("attention", "latent") for spec in self.layer_specs)
+
+    @cached_property
+    def recurrent_layers(self) -> int:
+        return sum(spec.mixer in ("delta_net", "mamba") for spec in self.layer_specs)
+
+    @property
+    def recurrent(self) -> Recurrent | None:
+        return self.delta_net or self.mamba
+
+    @property
+    def mlp_matrices(self) -> int:
+        return 2 if self.ungated_mlps else 3
+
+    @property
+    def expert_hidden(self) -> int:
+        """The width of a routed expert's input and output."""
+        return self.expert_latent or self.hidden
+
+    @property
+    def active_expert_parameters(self) -> int:
+        """The parameters of the routed experts that one token passes, over all layers."""
+        return self.expert_layers * self.mlp_matrices * self.expert_hidden * self.active_ffn
 
     @property
     def expert_parameters(self) -> int:
-        return self.expert_layers * self.experts * 3 * self.hidden * self.expert_ffn
+        return self.expert_layers * self.experts * self.mlp_matrices * self.expert_hidden * self.expert_ffn
 
     @cached_property
     def parameters(self) -> int:
@@ -293,9 +375,9 @@ class Architecture:
         `attended` counts the pairs of a query and a key, and `past_window` those of them that a layer with
         a window does not see.
         """
-        linear = self._dense_parameters + self.expert_layers * 3 * self.hidden * self.active_ffn
-        if self.delta_net:
-            linear += (self.layers - self.attention_layers) * self.delta_net.state_products
+        linear = self._dense_parameters + self.active_expert_parameters
+        if self.recurrent:
+            linear += self.recurrent_layers * self.recurrent.state_products
         attention = self.attention_width * attended - self.windowed_attention_width * past_window
         return 2 * (linear * tokens + attention + self.hidden * self.vocab * loss_tokens)
 
@@ -315,12 +397,11 @@ class Architecture:
     def _dense_parameters(self) -> int:
         """The number of parameters in all layers, without routers and routed experts."""
         mixers = sum(count * kind._attention_parameters for kind, count in self.attention_kinds)
-        if self.delta_net:
-            projected = sum(self.delta_net.sizes)
-            output = self.delta_net.value_heads * self.delta_net.value_dim
-            mixers += (self.layers - self.attention_layers) * self.hidden * (projected + output)
-        units = (self.layers - self.expert_layers) * self.ffn + self.expert_layers * self.shared_ffn
-        return mixers + 3 * self.hidden * units
+        if net := self.recurrent:
+            mixers += self.recurrent_layers * self.hidden * (sum(net.sizes) + net.values)
+        units = self.dense_layers * self.ffn + self.expert_layers * self.shared_ffn
+        latents = 2 * self.expert_layers * self.expert_latent
+        return mixers + self.hidden * (self.mlp_matrices * units + latents)
 
     @property
     def _attention_parameters(self) -> int:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from slimerl.config.architecture import Architecture
+from slimerl.config.architecture import HYBRID_LAYERS, Architecture
 from slimerl.types.errors import UsageError
 
 
@@ -55,25 +55,36 @@ def _score_function(model: Architecture) -> str | None:
 
 
 def _layer_pattern(model: Architecture) -> str | None:
-    if not model.experts:
+    if not model.experts or model.mamba:
         return None
-    dense_layers = model.layers - model.expert_layers
-    return f"[0]*{dense_layers}+[1]*{model.expert_layers}" if dense_layers else "1"
+    return f"[0]*{model.dense_layers}+[1]*{model.expert_layers}" if model.dense_layers else "1"
+
+
+def _hybrid_pattern(model: Architecture) -> str | None:
+    if not model.mamba:
+        return None
+    letters = {spec: letter for letter, spec in HYBRID_LAYERS.items()}
+    return "".join(letters[spec] for spec in model.layer_specs)
 
 
 MODEL_FLAGS = {
     "num-layers": ModelFlag("num_hidden_layers", lambda m: m.layers),
     "hidden-size": ModelFlag("hidden_size", lambda m: m.hidden),
-    "ffn-hidden-size": ModelFlag(
-        "intermediate_size", lambda m: m.ffn, ignored=lambda m: m.expert_layers == m.layers
-    ),
+    "ffn-hidden-size": ModelFlag("intermediate_size", lambda m: m.ffn, ignored=lambda m: not m.dense_layers),
     "num-attention-heads": ModelFlag("num_attention_heads", lambda m: m.heads),
     "group-query-attention": ModelFlag("num_key_value_heads", lambda m: True),  # a group may be one head
     "num-query-groups": ModelFlag("num_key_value_heads", lambda m: m.in_windowed_layers.kv_heads),
     "kv-channels": ModelFlag("head_dim", lambda m: m.in_windowed_layers.head_dim, ignored=lambda m: m.latent),
     "vocab-size": ModelFlag("vocab_size", lambda m: m.vocab),
     "untie-embeddings-and-output-weights": ModelFlag("tie_word_embeddings", lambda m: not m.tied),
-    "swiglu": ModelFlag("hidden_act", lambda m: not m.gelu),
+    "swiglu": ModelFlag("hidden_act", lambda m: not (m.gelu or m.ungated_mlps)),
+    "squared-relu": ModelFlag("mlp_hidden_act", lambda m: m.ungated_mlps),
+    "is-hybrid-model": ModelFlag("model_type", lambda m: bool(m.mamba), listed=False),
+    "hybrid-override-pattern": ModelFlag("hybrid_override_pattern", _hybrid_pattern),
+    "mamba-num-heads": ModelFlag("mamba_num_heads", lambda m: m.mamba.value_heads if m.mamba else None),
+    "mamba-head-dim": ModelFlag("mamba_head_dim", lambda m: m.mamba.value_dim if m.mamba else None),
+    "mamba-num-groups": ModelFlag("n_groups", lambda m: m.mamba.key_heads if m.mamba else None),
+    "mamba-state-dim": ModelFlag("ssm_state_size", lambda m: m.mamba.key_dim if m.mamba else None),
     "disable-bias-linear": ModelFlag("model_type", lambda m: not m.linear_bias),
     "add-qkv-bias": ModelFlag("model_type", lambda m: m.qkv_bias, ignored=lambda m: m.latent),
     "qk-layernorm": ModelFlag("model_type", lambda m: m.qk_norm or m.joint_qk_norm or bool(m.latent)),
@@ -90,15 +101,20 @@ MODEL_FLAGS = {
     "post-self-attn-layernorm": ModelFlag("model_type", lambda m: m.post_norms),
     "post-mlp-layernorm": ModelFlag("model_type", lambda m: m.post_norms),
     "norm-epsilon": ModelFlag("rms_norm_eps", lambda m: m.norm_eps),
-    "position-embedding-type": ModelFlag("model_type", lambda m: "rope"),
-    "use-rotary-position-embeddings": ModelFlag("model_type", lambda m: True, listed=False),
+    "position-embedding-type": ModelFlag("model_type", lambda m: "rope" if m.rotary_dim else "none"),
+    "use-rotary-position-embeddings": ModelFlag("model_type", lambda m: bool(m.rotary_dim), listed=False),
     "no-position-embedding": ModelFlag("model_type", lambda m: True, listed=False),
     "max-position-embeddings": ModelFlag(
         "max_position_embeddings", lambda m: m.max_positions, listed=False, ignored=lambda m: not _has_yarn(m)
     ),
-    "rotary-base": ModelFlag("rope_theta", lambda m: m.in_windowed_layers.rope_theta),
+    "rotary-base": ModelFlag(
+        "rope_theta", lambda m: m.in_windowed_layers.rope_theta, ignored=lambda m: not m.rotary_dim
+    ),
     "rotary-percent": ModelFlag(
-        "partial_rotary_factor", lambda m: 1 if m.latent else m.rotary_share, usual=1
+        "partial_rotary_factor",
+        lambda m: 1 if m.latent else m.rotary_share,
+        usual=1,
+        ignored=lambda m: not m.rotary_dim,
     ),
     "rotary-interleaved": ModelFlag("model_type", lambda m: m.rope_interleaved and not m.latent),
     "mscale": ModelFlag("rope_scaling", lambda m: m.rope_scaling.get("mscale"), ignored=_unscaled),
@@ -131,6 +147,7 @@ MODEL_FLAGS = {
     ),
     "num-experts": ModelFlag("num_experts", lambda m: m.experts or None),
     "moe-ffn-hidden-size": ModelFlag("moe_intermediate_size", lambda m: m.expert_ffn or None),
+    "moe-latent-size": ModelFlag("moe_latent_size", lambda m: m.expert_latent or None),
     "moe-router-topk": ModelFlag("num_experts_per_tok", lambda m: m.experts_per_token or None),
     "moe-router-score-function": ModelFlag("model_type", _score_function),
     "moe-router-pre-softmax": ModelFlag(

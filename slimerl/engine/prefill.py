@@ -27,8 +27,8 @@ class Prefill:
 def prefill_request(first: Request, model: Architecture) -> Request:
     """Return a request that caches the prompt of `first`, and samples nothing."""
     tokens = first.tokens
-    # A request runs its last token itself, and so cannot use a delta net's state from after that token.
-    if model.delta_net and not _ends_in_an_image(first):
+    # A request runs its last token itself, and so cannot use a recurrent state from after that token.
+    if model.recurrent and not _ends_in_an_image(first):
         tokens = tokens[:-1]
     return Request(tokens=tokens, images=first.images, sampling={"max_new_tokens": 0}, with_log_probs=False)
 

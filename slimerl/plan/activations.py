@@ -10,6 +10,7 @@ CHUNK = 64  # the tokens of a delta net that start from one stored state
 # The tensors of a delta net's backward pass in plain torch.
 CONVOLVED_TENSORS = 5  # as wide as its convolution
 DELTA_RULE_TENSORS = 24  # as wide as its values
+SCAN_TENSORS = 10  # those of Mamba-2, as wide as its values
 CUDNN_KEYS = 2  # the most keys that cuDNN is given for each node of the whole micro-batch
 # For each key, its backward pass keeps two fp32 gradients as wide as the queries, and a quarter to spare.
 CUDNN_WORKSPACE = 5
@@ -25,6 +26,9 @@ class Activations:
     passing: int  # the peak of temporary values while the layer runs
 
 
+NOTHING = Activations(kept=0, passing=0)  # of a part that a layer lacks
+
+
 def residual(model: Architecture, trainer: TrainerPlan) -> int:
     """Count the values of the residual stream."""
     return model.hidden // _sequence_ranks(trainer)
@@ -35,17 +39,17 @@ def layer_activations(model: Architecture, spec: LayerSpec, trainer: TrainerPlan
 
     Norms and SwiGLU are computed again in the backward pass, so only their inputs are kept.
     """
-    count_mixer = _delta_net if spec.mixer == "delta_net" else _attention
-    mixer = count_mixer(model.in_layer(spec), trainer, width)
-    mlp = _experts(model, trainer) if spec.mlp == "experts" else _dense_mlp(model)
+    mixer = _mixer(model.in_layer(spec), spec, trainer, width)
+    mlp = _mlp(model, spec, trainer)
 
     # TP splits the values inside the mixer and the MLP. Only sequence parallelism splits the others.
     inner = mixer.kept + mlp.kept
-    outer = 2 * model.hidden  # the inputs of the two norms
+    norms = 2 if spec.mixer and spec.mlp else 1
+    outer = norms * model.hidden  # their inputs
     if model.post_norms:
         outer += 2 * model.hidden
     if spec.mlp == "experts":
-        outer += model.hidden
+        outer += model.hidden + model.expert_latent
     if model.normed_branches:  # the router's normed input, and the output of each branch
         outer += 3 * model.hidden
     if latent := model.latent:
@@ -74,6 +78,20 @@ def tower_activations(tower: Vision, trained: bool) -> Activations:
     # A block is computed again, so it keeps only its input. A merger keeps three tensors, as the pixels do.
     mergers = 1 + tower.deepstack_layers
     return Activations(kept=PATCHES * tower.width * (tower.blocks + 3 * mergers + 3), passing=passing)
+
+
+def _mixer(model: Architecture, spec: LayerSpec, trainer: TrainerPlan, width: int) -> Activations:
+    if spec.mixer == "delta_net":
+        return _delta_net(model, trainer, width)
+    if spec.mixer == "mamba":
+        return _mamba(model, trainer, width)
+    return _attention(model, trainer, width) if spec.mixer else NOTHING
+
+
+def _mlp(model: Architecture, spec: LayerSpec, trainer: TrainerPlan) -> Activations:
+    if spec.mlp == "experts":
+        return _experts(model, trainer)
+    return _dense_mlp(model) if spec.mlp else NOTHING
 
 
 def _attention(model: Architecture, trainer: TrainerPlan, width: int) -> Activations:
@@ -122,12 +140,31 @@ def _in_delta_kernels(net: DeltaNet) -> int:
     return queries + keys + 2 * values + states + pairs + gradients
 
 
+def _mamba(model: Architecture, trainer: TrainerPlan, width: int) -> Activations:
+    net = model.mamba
+    assert net
+    # The projections, and the scan's output before and after its norm.
+    kept = sum(net.sizes) + 2 * net.values
+    if trainer.parallel.context_parallel_size > 1:  # the ranks swap all but the gates
+        kept += sum(net.sizes) - net.values
+    convolved = 2 * net.keys + net.values
+    states = 2 * net.key_dim * net.values // CHUNK  # with their gradients
+    scores = net.value_heads * CHUNK
+    if width == GPU_WIDTH:
+        return Activations(kept=kept, passing=2 * convolved + net.values + states + scores)
+    taps = 0 if trainer.lora else net.kernel - 1
+    in_scan = SCAN_TENSORS * net.values + 2 * states + 4 * scores
+    return Activations(kept=kept, passing=(CONVOLVED_TENSORS + taps) * convolved + in_scan)
+
+
 def _dense_mlp(model: Architecture) -> Activations:
+    if model.ungated_mlps:  # only the activation's output is kept
+        return Activations(kept=model.ffn, passing=2 * model.ffn)
     return Activations(kept=2 * model.ffn, passing=4 * model.ffn)
 
 
 def _experts(model: Architecture, trainer: TrainerPlan) -> Activations:
-    routed = model.experts_per_token * model.hidden
+    routed = model.experts_per_token * model.expert_hidden
     active = model.active_ffn
     parallel = trainer.parallel
     is_sent = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size > 1
@@ -135,6 +172,9 @@ def _experts(model: Architecture, trainer: TrainerPlan) -> Activations:
     forward = 4 * routed if is_sent else routed + active
     backward = routed + 4 * active  # with the activation's output, and the gradients on both of its sides
     kept = 2 * active + 2 * model.shared_ffn
+    if model.ungated_mlps:
+        backward = routed + 2 * active
+        kept = active + model.shared_ffn
     if trainer.lora:  # frozen experts do not keep their inputs
         forward += routed
     else:

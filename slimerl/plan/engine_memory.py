@@ -84,21 +84,23 @@ def _kv_heads(model: Architecture, split: EngineSplit) -> int:
 
 def _projections(model: Architecture, split: EngineSplit) -> int:
     """Count the parameters of the decoder layers that one rank holds."""
-    dense_mlps = (model.layers - model.expert_layers) * 3 * model.hidden * model.ffn
-    shared_experts = model.expert_layers * 3 * model.hidden * model.shared_ffn
+    dense_mlps = model.dense_layers * model.mlp_matrices * model.hidden * model.ffn
+    shared_experts = model.expert_layers * model.mlp_matrices * model.hidden * model.shared_ffn
     routers = model.expert_layers * model.hidden * model.experts
-    mlps = dense_mlps + shared_experts + routers + model.expert_parameters
+    latents = 2 * model.expert_layers * model.hidden * model.expert_latent
+    mlps = dense_mlps + shared_experts + routers + latents + model.expert_parameters
     return (
         _mixers(model, split, whole=model.parameters - model.embeddings - mlps)
         + dense_mlps // split.dense_tensor
         + shared_experts // split.shared_expert_tensor
         + routers
+        + latents
         + model.expert_parameters // split.ranks
     )
 
 
 def _mixers(model: Architecture, split: EngineSplit, whole: int) -> int:
-    """Count one rank's part of the `whole` parameters of attention and delta nets."""
+    """Count one rank's part of the `whole` parameters of attention, delta nets and Mamba-2."""
     if model.latent:  # every rank has the projections into the latents
         rank = (model.latent.query_rank or 0) + model.latent.kv_rank
         rows = model.attention_layers * (rank + model.rotary_dim)

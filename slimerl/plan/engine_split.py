@@ -105,7 +105,7 @@ def check_engine_split(split: EngineSplit, model: Architecture, as_stored: bool 
         )
 
     tensor = split.attention_tensor
-    linear_heads = model.delta_net.key_heads if model.delta_net else 0
+    linear_heads = model.recurrent.key_heads if model.recurrent else 0
     kv_heads_fit = model.kv_heads % tensor == 0 or tensor % model.kv_heads == 0  # they are split or copied
     if model.heads % tensor or linear_heads % tensor or not kv_heads_fit:
         raise UsageError(f"{size} does not divide the model's heads")
@@ -152,7 +152,7 @@ def fp8_obstacle(split: EngineSplit, model: Architecture) -> str | None:
     if cuts_a_block(model.shared_ffn, split.shared_expert_tensor):
         problem = describe("the shared expert", model.shared_ffn, split.shared_expert_tensor)
         return f"{problem}; add {DEEPEP} or {fewer_gpus}"
-    if model.expert_layers < model.layers and cuts_a_block(model.ffn, split.dense_tensor):
+    if model.dense_layers and cuts_a_block(model.ffn, split.dense_tensor):
         remedy = "add --sglang-moe-dense-tp-size 1" if model.experts else fewer_gpus
         return f"{describe('each dense MLP', model.ffn, split.dense_tensor)}; {remedy}"
     return None

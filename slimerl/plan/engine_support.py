@@ -13,6 +13,8 @@ QUANTISERS = ("quantization", "torchao_config", "modelopt_quant", "quantize_and_
 LOCAL_CONTROL = "enable_dp_attention_local_control_broadcast"
 FUSION = "flashinfer_allreduce_fusion_backend"
 NO_FUSION = "--enforce-disable-flashinfer-allreduce-fusion"
+STATE_CACHE = "mamba_radix_cache_strategy"
+NO_BUFFER = "no_buffer, with --disable-overlap-schedule"
 REPACKING_RUNNERS = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "experimental_sgl_trtllm", "aiter")
 
 
@@ -30,6 +32,13 @@ def unsupported_settings(
         yield "speculative_algorithm", "SGLang does not run it with DP attention"
     if settings.get(FUSION) and model.quirks.engine_fusion_drops_deepstack:
         yield FUSION, f"it leaves out an image's deepstack features; SGLang must run with {NO_FUSION}"
+    if model.quirks.engine_refuses_triton:
+        for name in ("attention_backend", "prefill_attention_backend", "decode_attention_backend"):
+            if settings.get(name) == "triton":
+                yield name, "that back end needs attention in a model's first layer"
+    caches_states = model.mamba and not settings.get("disable_radix_cache")
+    if caches_states and str(settings.get(STATE_CACHE)).startswith("extra_buffer"):
+        yield STATE_CACHE, f"it caches wrong Mamba-2 states when prompts share a batch; use {NO_BUFFER}"
     if transport is None:
         return  # the rest matters only to an engine that gets updates
     for name in QUANTISERS:

@@ -53,6 +53,8 @@ def _obstacle(
         return None if runner else f"unless --sglang-{RUNNER} names kernels for it, as is done for deepep"
     if model.linear_bias:
         return f"for {model.family}, whose experts have biases"
+    if model.ungated_mlps:
+        return f"for {model.family}, whose experts have no gate"
     if not (node.may_be_hopper or node.is_b200):
         return f"on {node.gpu_name}, since its kernels need a Hopper or a B200"
     if fp8 and node.is_b200:

@@ -10,7 +10,8 @@ from slimerl.plan.server_flags import has_draft
 from slimerl.types.errors import UsageError
 
 ALL = "all-linear"  # PEFT's word for every projection
-MLP_PROJECTIONS = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
+LATENT_PROJECTIONS = ("fc1_latent_proj", "fc2_latent_proj")  # before and after the routed experts
+MLP_PROJECTIONS = {"gate_proj", "up_proj", "gate_up_proj", "down_proj", *LATENT_PROJECTIONS}
 DELTA_NET_PROJECTIONS = {"in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj"}
 
 
@@ -115,7 +116,7 @@ def _widths(model: Architecture) -> dict[str, int]:
         for name, width in _attention_widths(kind).items():
             widths[name] = widths.get(name, 0) + count * width
     if model.delta_net:
-        layers = model.layers - model.attention_layers
+        layers = model.recurrent_layers
         queries, keys, values, gates, *_ = model.delta_net.sizes
         if model.delta_net.grouped:
             widths["in_proj_qkvz"] = layers * (model.hidden + queries + keys + values + gates)
@@ -123,7 +124,13 @@ def _widths(model: Architecture) -> dict[str, int]:
             widths["in_proj_qkv"] = layers * (model.hidden + queries + keys + values)
             widths["in_proj_z"] = layers * (model.hidden + gates)
         widths["out_proj"] = layers * (model.hidden + values)
+    if model.mamba:  # PEFT refuses an adapter on its out_proj
+        widths["in_proj"] = model.recurrent_layers * (model.hidden + sum(model.mamba.sizes))
     widths |= _mlp_widths(model)
+    if model.expert_latent:
+        widths |= dict.fromkeys(
+            LATENT_PROJECTIONS, model.expert_layers * (model.hidden + model.expert_latent)
+        )
     return {name: width for name, width in widths.items() if width}
 
 
@@ -155,8 +162,10 @@ def _attention_widths(model: Architecture) -> dict[str, int]:
 
 def _mlp_widths(model: Architecture) -> dict[str, int]:
     """Return the widths of the dense MLPs and the shared experts, over all layers."""
-    units = [model.shared_ffn if spec.mlp == "experts" else model.ffn for spec in model.layer_specs]
+    units = [model.ffn] * model.dense_layers + [model.shared_ffn] * model.expert_layers
     width = sum(model.hidden + count for count in units if count)
+    if model.ungated_mlps:
+        return {"up_proj": width, "down_proj": width}
     if model.joined_gate_and_up:
         return {"gate_up_proj": width + sum(units), "down_proj": width}
     return {"gate_proj": width, "up_proj": width, "down_proj": width}

@@ -37,11 +37,12 @@ def check_split(parallel: ParallelOptions, model: Architecture, ranks: int) -> N
         raise UsageError("--expert-tensor-parallel-size must be 1, since this model's experts have biases")
 
     _check_divides("--tensor-model-parallel-size", tensor, model.kv_heads, "key-value heads")
-    if model.delta_net:
+    if model.recurrent:
         both = "--tensor-model-parallel-size x --context-parallel-size"
         size = tensor * parallel.context_parallel_size
-        _check_divides(both, size, model.delta_net.key_heads, "linear key heads")
-    if model.expert_layers < model.layers:
+        what = "Mamba groups" if model.mamba else "linear key heads"
+        _check_divides(both, size, model.recurrent.key_heads, what)
+    if model.dense_layers:
         _check_divides("--tensor-model-parallel-size", tensor, model.ffn, "feed-forward units")
     _check_divides("--tensor-model-parallel-size", tensor, model.shared_ffn, "units of a shared expert")
     _check_divides("--expert-model-parallel-size", experts, model.experts, "experts")

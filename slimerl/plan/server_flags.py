@@ -161,7 +161,8 @@ def decode_flags(flags: Flags, device: Device, model: Architecture) -> Flags:
                 )
         return chosen | {"attention-backend": ("triton",), "decode-attention-backend": ("triton",)}
     shares_prefixes = "disable-radix-cache" not in flags and cache_dtype(flags) in BF16_CACHES
-    if shares_prefixes and not model.latent and model.head_dim in SHARED_PREFIX_HEAD_DIMS:
+    heads_fit = not model.latent and model.head_dim in SHARED_PREFIX_HEAD_DIMS
+    if shares_prefixes and heads_fit and not model.quirks.engine_refuses_triton:
         chosen["decode-attention-backend"] = ("triton",)
         # Once a decode back end is named, SGLang no longer picks a prefill back end that supports sinks.
         if model.sinks:
@@ -182,6 +183,8 @@ def fp8_cache_obstacle(flags: Flags, model: Architecture) -> str | None:
         return "our kernels are off in a deterministic engine, and under SGLang's speculation"
     if model.latent or model.head_dim not in SHARED_PREFIX_HEAD_DIMS:
         return "ours is for heads of 64, 128 or 256, and not for latent attention"
+    if model.quirks.engine_refuses_triton:
+        return f"ours needs SGLang's Triton back end, which cannot run {model.family}"
     for name in ATTENTION_BACKENDS:
         if flags.get(name, ("triton",)) != ("triton",):
             return f"ours needs --sglang-{name} triton, or no such flag"

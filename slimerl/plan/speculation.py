@@ -105,8 +105,9 @@ def most_rows(mode: Mode, group: EngineGroup) -> int:
 
 
 def _obstacle_in(model: Architecture, ranks: int) -> str | None:
-    if model.delta_net:
-        return "a delta net has one state for a request, which its drafts would all change"
+    if model.recurrent:
+        kind = "Mamba-2" if model.mamba else "a delta net"
+        return f"{kind} has one state for a request, which its drafts would all change"
     if model.vision:
         return "this model's positions follow its images, which only the host knows"
     has_windows = model.sliding_window and not model.quirks.engine_ignores_window

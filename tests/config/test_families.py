@@ -7,7 +7,7 @@ import pytest
 from slimerl.config.hub import read_architecture
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import describe
-from testkit import oracle, tiny
+from testkit import oracle, released, tiny
 
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "hidden_act": "silu"}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -28,6 +28,28 @@ def test_yarn_as_qwens_model_cards_give_it():
 
 def test_a_mistral_without_a_window():
     assert describe(tiny.SIZES | {"model_type": "mistral", "sliding_window": None}).sliding_window is None
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("nemotron-h-8B", 8.1),
+        ("nemotron-nano-9B-v2", 8.9),
+        ("nemotron3-nano-30B-A3B", 31.6),
+        ("nemotron3-super-120B-A12B", 120.7),
+    ],
+)
+def test_a_released_nemotron_has_its_size_and_no_rope(name, billions):
+    family, sizes = released.MODELS[name]
+    idle = {"rope_theta": 10000, "partial_rotary_factor": 1.0, "time_step_limit": [0.0, float("inf")]}
+    model = describe(sizes | idle | {"model_type": family, "use_mamba_kernels": True, "time_step_min": 0.001})
+    assert (round(model.parameters / 1e9, 1), model.rotary_dim, model.implied_fields) == (billions, 0, {})
+
+
+def test_sglang_is_told_mambas_groups_under_both_of_its_names():
+    config = {"model_type": "nemotron_h"} | tiny.settings("nemotron_h")
+    assert describe(config).implied_fields == {"mamba_n_groups": 4}
+    assert describe(config | {"n_groups": None, "mamba_n_groups": 4}).implied_fields == {"n_groups": 4}
 
 
 @pytest.mark.parametrize(
@@ -80,6 +102,18 @@ def test_refused_by_name(fields, named):
         ("minimax_m2", {"use_routing_bias": False}, "use_routing_bias"),
         ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
         ("phi3", {"rope_scaling": {"type": "longrope"}, "partial_rotary_factor": 0.75}, "what follows it"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*G"}, "hybrid_override_pattern may hold only"),
+        ("nemotron_h", {"hybrid_override_pattern": "M-M-"}, "needs .* a layer of attention"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "attention"]}, "disagrees with layers_block_type"),
+        ("nemotron_h", {"mamba_n_groups": 2}, "mamba_n_groups=2 disagrees with n_groups=4"),
+        ("nemotron_h", {"n_groups": 3}, "n_groups does not divide"),
+        ("nemotron_h", {"time_step_limit": [0.001, 100]}, "time_step_limit"),
+        ("nemotron_h", {"attention_head_dim": 64}, "attention_head_dim"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("nemotron_h", {"use_conv_bias": False}, "use_conv_bias"),
+        ("nemotron_h", {"residual_in_fp32": True}, "residual_in_fp32"),
+        ("nemotron_h", {"sliding_window": 12}, "sliding_window"),
+        ("nemotron_h", {"n_shared_experts": 2}, "n_shared_experts"),
         ("phi3", {"rope_scaling": YARN}, "what follows it"),
         ("phi3", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type='linear'"),
     ],
@@ -173,7 +207,8 @@ def test_a_token_costs_two_flops_for_each_weight_that_it_passes(tiny_model, fami
             {"qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "glm4_moe_lite", "deepseek_v3"},
         ),
         ("engine_ignores_window", {"mistral", "phi3"}),
-        ("engine_misplaces_routes", {"minimax_m2"}),
+        ("engine_misplaces_routes", {"minimax_m2", "nemotron_h"}),
+        ("engine_refuses_triton", {"nemotron_h"}),
         ("engine_has_stale_routers", {"glm4_moe", "glm4_moe_lite", "gemma4"}),
         ("engine_needs_query_rank", {"glm4_moe_lite"}),
         ("engine_refuses_flashinfer", {"qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss", "gemma4"}),

@@ -10,7 +10,7 @@ from slimerl.config.hub import read_architecture
 from slimerl.config.model_args import check_model_args, model_args_script
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import describe
-from testkit import tiny
+from testkit import released, tiny
 
 LAUNCHES = Path(__file__).parents[3] / "shared/data/slime-launches.jsonl"
 SCRIPTS = Path(__file__).parents[2] / "scripts" / "models"
@@ -62,6 +62,7 @@ GPT_OSS = {
     "gpt-oss-120B": (36, 128, 116.83e9),
 }  # layers, experts, parameters
 GEMMA = {path.stem for path in SCRIPTS.glob("gemma*")}  # test_gemma.py checks these
+NEMOTRON = [name for name in released.MODELS if name.startswith("nemotron")]
 SMOLLM2 = {  # from the Instruct checkpoints' config.json
     "135M": {
         "num_hidden_layers": 30,
@@ -90,7 +91,9 @@ def moe(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    sorted({*PARAMETERS, *(path.stem for path in SCRIPTS.iterdir())} - {*FROM_SLIME, *GPT_OSS, *GEMMA}),
+    sorted(
+        {*PARAMETERS, *(path.stem for path in SCRIPTS.iterdir())} - {*FROM_SLIME, *GPT_OSS, *GEMMA, *NEMOTRON}
+    ),
 )
 def test_a_script_gives_the_published_parameter_count(name):
     flags = model_flags((SCRIPTS / f"{name}.sh").read_text())
@@ -130,6 +133,12 @@ def gpt_oss(name):
 @pytest.mark.parametrize("name", FROM_SLIME)
 def test_a_script_describes_the_model_of_slimes_launch(name):
     assert (SCRIPTS / f"{name}.sh").read_text() == model_args_script(from_slime(name))
+
+
+@pytest.mark.parametrize("name", NEMOTRON)
+def test_a_nemotron_script_describes_the_released_model(tmp_path, name):
+    model = read_architecture(released.config_only(tmp_path, name))
+    assert (SCRIPTS / f"{name}.sh").read_text() == model_args_script(model)
 
 
 @pytest.mark.parametrize("name", GPT_OSS)

@@ -70,6 +70,15 @@ def test_gemma_with_samples_longer_than_its_window(tiny_model, tmp_path, family,
     assert_in_step(run, 2)
 
 
+def test_nemotron_as_transformers_saves_it(tiny_model, tmp_path):
+    """The check sees an engine that skipped the embedding, or that holds A_log otherwise after an update."""
+    model = shutil.copytree(tiny_model("nemotron_h", hybrid_override_pattern="ME*M-E"), tmp_path / "model")
+    tiny.rename(model, "backbone.embeddings.weight", "backbone.embedding.weight")
+    flags = f"{ONE_UNIT_A_BUCKET} --colocate --use-rollout-routing-replay --check-weight-update-equal"
+    assert_in_step(run := trained(tmp_path / "run", f"{grpo(model, tmp_path, 2)} {flags}"), 2)
+    assert min(run.series("rollout/prefix_cache_hit_rate")) > 0.9
+
+
 def test_phi_from_an_int4_checkpoint(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model("phi3"), tmp_path / "model")
     tiny.pack_int4(model, names="layers", group_size=16)

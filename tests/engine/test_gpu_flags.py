@@ -25,6 +25,7 @@ FAMILIES = (
     "glm4_moe",
     "glm4_moe_lite",
     "deepseek_v3",
+    "nemotron_h",
     "gpt_oss",
     "gemma4",
 )
@@ -74,7 +75,7 @@ def test_the_back_ends_and_the_prefill_graphs_on_hopper(tiny_model):
         launches.append(_launch(tiny_model(family, **sizes)))
     launches += [_launch(tiny_model("qwen3_moe", head_dim=64), flags, ranks=2) for flags in TWO_RANKS]
     chosen, prefill_sizes = in_own_process(_resolved, launches)
-    by_family = [("fa3", "triton")] * 8 + [("fa3", "fa3")] * 2 + [("triton", "triton")] * 2
+    by_family = [("fa3", "triton")] * 8 + [("fa3", "fa3")] * 3 + [("triton", "triton")] * 2
     assert chosen == by_family + [("fa3", "triton")] * len(TWO_RANKS)
     assert len(prefill_sizes) == 20
     assert (prefill_sizes[0], prefill_sizes[-1]) == (2, 8192)

@@ -41,7 +41,8 @@ ENGINE = (  # few graphs to capture, a small cache, and no core that spins while
 )
 TRITON = "--sglang-attention-backend triton"
 VISION = f"{TRITON} --sglang-mm-attention-backend triton_attn"
-DELTA_NET = f"{VISION} --sglang-max-mamba-cache-size 128"
+MAMBA = "--sglang-max-mamba-cache-size 128"
+DELTA_NET = f"{VISION} {MAMBA}"
 LORA = "--lora-rank 16 --lora-alpha 64 --lr 1e-3 --use-kl-loss --kl-loss-type k2 --kl-loss-coef 0.01"
 
 

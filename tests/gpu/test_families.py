@@ -7,7 +7,16 @@ import torch
 
 from testkit import released, tiny
 from tests.e2e.harness import GAP, assert_in_step, grpo, trained
-from tests.gpu.jobs import DELTA_NET, ENGINE, LORA, MARKS, TRITON, VISION, assert_the_base_would_not_pass
+from tests.gpu.jobs import (
+    DELTA_NET,
+    ENGINE,
+    LORA,
+    MAMBA,
+    MARKS,
+    TRITON,
+    VISION,
+    assert_the_base_would_not_pass,
+)
 
 pytestmark = MARKS
 
@@ -22,6 +31,12 @@ JOBS = {
         f"{DELTA_NET} --use-rollout-routing-replay",
     ),
     "minimax-m2": ({"num_local_experts": 16}, f"{TRITON} --use-rollout-routing-replay"),
+    "nemotron-nano-9B-v2": ({"hybrid_override_pattern": "M*-"}, MAMBA),
+    "nemotron3-nano-30B-A3B": ({"hybrid_override_pattern": "M*E", "n_routed_experts": 16}, MAMBA),
+    "nemotron3-super-120B-A12B": (
+        {"hybrid_override_pattern": "M*E", "n_routed_experts": 32},
+        f"{MAMBA} --use-rollout-routing-replay",
+    ),
     "phi-4": ({}, TRITON),
     "glm4-9B": ({}, TRITON),
     "glm4.5-355B-A32B": ({"n_routed_experts": 16}, TRITON),

@@ -174,3 +174,22 @@ def test_the_convolution_over_a_forest(length):
 )
 def test_the_delta_rule_and_its_gradients_equal_the_plain_ones(tree, heads):
     assert recurrence.rule(tree, 16, heads, 128, 128, "cuda") == pytest.approx([0] * 6, abs=0.01)
+
+
+@pytest.mark.parametrize("dim", [64, 80, 128])
+def test_the_convolution_with_a_bias(dim):
+    distances = recurrence.biased_convolution(recurrence.forest(scale=9), 16, dim, "cuda")
+    assert distances == pytest.approx([0] * 4, abs=0.004)
+
+
+@pytest.mark.parametrize(
+    ("tree", "groups", "heads", "dim"),
+    [
+        (recurrence.forest(scale=9), 8, 128, 64),  # Nemotron-H-8B and Nemotron 3 Super
+        (recurrence.forest(scale=9), 8, 128, 80),  # Nemotron-Nano-9B-v2
+        (recurrence.one_sample(8000), 8, 64, 64),  # Nemotron 3 Nano
+    ],
+    ids=["forest", "forest-80", "long"],
+)
+def test_mambas_scan_and_its_gradients_equal_the_plain_ones(tree, groups, heads, dim):
+    assert recurrence.scan(tree, groups, heads, 128, dim, "cuda") == pytest.approx([0] * 7, abs=0.01)

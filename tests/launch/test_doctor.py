@@ -43,7 +43,7 @@ def test_a_released_model_shrinks_and_keeps_its_kernels(tmp_path, name):
         "value_dim",
         "rotary_dim",
         "windowed",
-        "delta_net",
+        "recurrent",
         "experts",
     ):
         assert getattr(model, kept) == getattr(plan.model, kept)

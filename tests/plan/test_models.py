@@ -33,6 +33,7 @@ def test_an_engine_that_takes_the_adapter_loads_its_weights_and_keeps_them_when_
         ("deepseek_v3", "", "latent attention"),
         ("qwen3_5_moe", "", "a model with experts"),
         ("qwen3_next", "", "SGLang's layers for qwen3_next"),
+        ("nemotron_h", "", "SGLang's layers for nemotron_h"),
     ],
 )
 def test_other_engines_get_merged_weights(family, flags, cause):
@@ -50,6 +51,11 @@ def test_other_engines_get_merged_weights(family, flags, cause):
         ("qwen3", f"{LORA} {KL} --ref-update-interval 2", "exclude each other"),
         ("qwen3", """--multimodal-keys '{"image": "x"}'""", "needs a model that takes images"),
         ("qwen3_5", "--tensor-model-parallel-size 2 --context-parallel-size 4", "4 linear key heads"),
+        ("nemotron_h", "--tensor-model-parallel-size 2 --context-parallel-size 4", "4 Mamba groups"),
+        ("nemotron_h", f"{LORA} --lora-target-modules out_proj", "out_proj: this model has .* in_proj"),
+        ("nemotron_h", "--sglang-decode-attention-backend triton", "attention in a model's first layer"),
+        ("nemotron_h", "--sglang-mamba-radix-cache-strategy extra_buffer", "wrong Mamba-2 states"),
+        ("nemotron_h", "--speculate always", "Mamba-2 has one state for a request"),
         ("gpt_oss", "--expert-tensor-parallel-size 2", "experts have biases"),
     ],
 )
@@ -142,6 +148,13 @@ def test_an_engine_is_told_what_the_config_only_implies():
 def test_qwen3_nexts_engine_keeps_the_shared_expert_apart():
     (engine,) = plan_of("", machines(1), family="qwen3_next").generation.engines
     assert "disable-shared-experts-fusion" in engine.server_flags
+
+
+def test_nemotrons_engine_caches_states_only_at_the_ends_of_requests_and_keeps_sglangs_attention():
+    config = {"model_type": "nemotron_h"} | tiny.settings("nemotron_h", head_dim=128)
+    (engine,) = plan_for(config, "", machines(1)).generation.engines
+    assert engine.server_flags["mamba-radix-cache-strategy"] == ("no_buffer",)
+    assert "decode-attention-backend" not in engine.server_flags
 
 
 def test_an_int4_checkpoint_cannot_be_its_own_draft():

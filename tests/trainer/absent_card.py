@@ -29,8 +29,9 @@ def compiling_for(capability):
 def delta_net(key_heads=16, heads=32, dim=128):
     """Launch each kernel of a delta net once. The sizes are those of Qwen3.5-35B-A3B."""
     from slimerl_megatron.device import upload_tables
+    from slimerl_megatron.layers.chunk_tiles import CHUNK
     from slimerl_megatron.layers.convolution import FusedConvolution
-    from slimerl_megatron.layers.delta_kernels import CHUNK, FusedDeltaRule
+    from slimerl_megatron.layers.delta_kernels import FusedDeltaRule
 
     tree = recurrence.forest()
     nodes = len(tree.tokens)
@@ -43,6 +44,27 @@ def delta_net(key_heads=16, heads=32, dim=128):
     gates = torch.zeros(nodes, heads)
     stretches = upload_tables(cut_into_stretches(tree, CHUNK), cpu)
     output = FusedDeltaRule.apply(key, key, value, gates, gates, stretches)
+    output.backward(output)
+
+
+def mamba(groups=8, heads=128, key_dim=128, value_dim=80):
+    """Launch each kernel of Mamba-2 once. The sizes are those of Nemotron-Nano-9B-v2."""
+    from slimerl_megatron.device import upload_tables
+    from slimerl_megatron.layers.chunk_tiles import CHUNK
+    from slimerl_megatron.layers.convolution import FusedConvolution
+    from slimerl_megatron.layers.mamba_kernels import FusedScan
+
+    tree = recurrence.forest()
+    nodes = len(tree.tokens)
+    width = heads * value_dim
+    cpu = torch.device("cpu")
+    ancestors = upload_tables(find_ancestors(tree, 3), cpu)
+    x = _zeros(nodes, width)
+    value = FusedConvolution.apply(x, _zeros(width, 4), ancestors, value_dim, None, _zeros(width))
+    key = _zeros(nodes, groups, key_dim)
+    gates = torch.zeros(nodes, heads)
+    stretches = upload_tables(cut_into_stretches(tree, CHUNK), cpu)
+    output = FusedScan.apply(key, key, value, gates, gates, torch.zeros(heads), stretches)
     output.backward(output)
 
 

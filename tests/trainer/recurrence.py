@@ -1,4 +1,4 @@
-"""How far a delta net's kernels are from its plain version in fp32. On a GPU their inputs are in bf16."""
+"""How far the kernels of delta nets and Mamba-2 are from plain torch in fp32. On a GPU they take bf16."""
 
 import numpy as np
 import torch
@@ -41,13 +41,33 @@ def convolution(tree, heads, dim, length, device):
     return list(map(distance, ours, exact))
 
 
+def biased_convolution(tree, heads, dim, device):
+    """Return the distances of the output, and of the gradients of the input, the kernel and the bias."""
+    from slimerl_megatron.device import upload_tables
+    from slimerl_megatron.layers.convolution import FusedConvolution, plain_convolution
+
+    nodes = len(tree.tokens)
+    width = heads * dim
+    shapes = [(nodes, 2 * width + 32), (width, 4), (width,), (nodes, heads, dim)]
+    wide, kernel, bias, grad = _randoms(device, *shapes)
+    ancestors = upload_tables(find_ancestors(tree, 3), torch.device(device))
+    inputs = [_rounded(wide)[:, width : 2 * width], _rounded(kernel), _rounded(bias)]
+
+    def by(convolve):
+        return lambda x, kernel, bias: convolve(x, kernel, ancestors, dim, None, bias)
+
+    ours = _results(by(FusedConvolution.apply), inputs, grad)
+    exact = _results(by(plain_convolution), _widened(inputs), grad)
+    return list(map(distance, ours, exact))
+
+
 def rule(tree, key_heads, heads, key_dim, value_dim, device, rates=(0.002, 0.3), alike=1.0):
     """Return the distances of the output, and of the gradients of q, k, v, the strengths and the decays.
 
     The heads forget at rates between the two given. `alike` is the size of what all keys have in common.
     """
     from slimerl_megatron.device import upload_tables
-    from slimerl_megatron.layers.delta_kernels import CHUNK
+    from slimerl_megatron.layers.chunk_tiles import CHUNK
     from slimerl_megatron.layers.delta_rule import delta_rule
 
     nodes = len(tree.tokens)
@@ -63,6 +83,29 @@ def rule(tree, key_heads, heads, key_dim, value_dim, device, rates=(0.002, 0.3),
         order = upload_tables(cut(tree, CHUNK), torch.device(device))
         names = ("query", "key", "value", "strength", "log_decay")
         return lambda *x: delta_rule(**dict(zip(names, x, strict=True)), order=order)[:used]
+
+    ours = _results(by(cut_into_stretches), inputs, grad[:used])
+    exact = _results(by(cut_into_chunks), _widened(inputs), grad[:used])
+    return list(map(distance, ours, exact))
+
+
+def scan(tree, groups, heads, key_dim, value_dim, device, rates=(0.002, 0.3)):
+    """Return the distances of Mamba-2's output, and of the gradients of q, k, v, steps, decays and skips."""
+    from slimerl_megatron.device import upload_tables
+    from slimerl_megatron.layers import mamba_scan
+    from slimerl_megatron.layers.chunk_tiles import CHUNK
+
+    nodes = len(tree.tokens)
+    used = tree.used
+    shapes = [(nodes, groups, key_dim)] * 2 + [(nodes, heads, value_dim)] * 2 + [(nodes, heads)] * 2
+    query, key, value, grad, step, decay, skip = _randoms(device, *shapes, (heads,))
+    rate = torch.from_numpy(np.geomspace(*rates, heads)).to(decay)
+    inputs = [*map(_rounded, (query / key_dim**0.5, key, value)), step.sigmoid(), -rate * decay.exp(), skip]
+
+    def by(cut):
+        order = upload_tables(cut(tree, CHUNK), torch.device(device))
+        names = ("query", "key", "value", "step", "log_decay", "skip")
+        return lambda *x: mamba_scan.scan(**dict(zip(names, x, strict=True)), order=order)[:used]
 
     ours = _results(by(cut_into_stretches), inputs, grad[:used])
     exact = _results(by(cut_into_chunks), _widened(inputs), grad[:used])

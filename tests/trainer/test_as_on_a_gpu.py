@@ -41,6 +41,7 @@ def _in_bf16(setup, rollouts):
         ("glm4_moe_lite", ""),
         ("gpt_oss", ""),
         ("gemma4", ""),
+        ("nemotron_h", ""),
         ("images", f"{images.KEYS} {image_rollouts.TRAINED}"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -66,6 +67,7 @@ def test_family(tiny_model, tmp_path, family, sharing):
         pytest.param(
             "gemma3", f"{TP} {PP} --sequence-parallel --recompute-granularity full", marks=pytest.mark.slow
         ),
+        pytest.param("nemotron_h", f"{TP} {CP} {EP}", marks=pytest.mark.slow),
         pytest.param("phi3", TP, marks=pytest.mark.slow),
         *((family, flags) for family in LATER_EXPERTS for flags in (f"{TP} {EP}", f"{PP} {CP} {EP}")),
     ],
@@ -94,6 +96,20 @@ def test_the_flops_count_only_the_keys_in_a_window(tiny_model):
     assert 1e12 * step["perf/actor_train_tflops"] * step["perf/actor_train_time"] == pytest.approx(
         3 * expected
     )
+
+
+@pytest.mark.slow
+def test_mamba_hands_its_state_across_chunks_and_forks(tiny_model, tmp_path):
+    """transformers is wrong past one chunk, and raises steps to time_step_min. We read neither field."""
+    theirs = tiny_model("nemotron_h", hybrid_override_pattern="ME*M", moe_latent_size=None)
+    ours = shutil.copytree(theirs, tmp_path / "model")
+    tiny.edit_config(ours, chunk_size=16, time_step_min=0.5, rope_theta=100.0)
+    samples = oracle.rollout(0, sizes=[5, 4], prompt=126)
+    (step,) = ranks.train(ours, f"{PP} --recompute-granularity full", [samples], tmp_path / "export")
+    trained, norms = oracle.grpo(theirs, [samples])
+    assert step["train/grad_norm"] == pytest.approx(norms[0], rel=1e-4)
+    assert oracle.weight_error(trained, tmp_path / "export") < 1e-4
+    assert step["perf/tokens_saved_ratio"] > 0.7
 
 
 def test_uneven_stages(tiny_model, tmp_path):

@@ -28,6 +28,7 @@ PPO = "--advantage-estimator ppo --use-kl-loss --kl-loss-coef 0.1 --kl-loss-type
         ("qwen3_moe", "", f"{EP} {TP} --actor-num-gpus-per-node 4", ""),
         ("qwen3_moe", PPO, PP, f"{EP} --expert-tensor-parallel-size 2"),
         ("qwen3_5_moe", "", f"{TP} {EP} --actor-num-gpus-per-node 4", PP),
+        pytest.param("nemotron_h", "--use-routing-replay", f"{TP} {EP}", PP, marks=pytest.mark.slow),
         ("glm4", "", TP, ""),
         ("deepseek_v3", "--use-routing-replay", f"{PP} {EP}", TP),
         ("gpt_oss", "--async-save", EP, TP),

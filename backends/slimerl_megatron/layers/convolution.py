@@ -16,24 +16,37 @@ EPS = 1e-6  # added to a head's squared length before the square root
 
 
 def convolve(
-    x: Tensor, kernel: Tensor, ancestors: Ancestors[Tensor], *, head_dim: int, length: float | None = None
+    x: Tensor,
+    kernel: Tensor,
+    ancestors: Ancestors[Tensor],
+    *,
+    head_dim: int,
+    length: float | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """Convolve x, [nodes, width], with a kernel of [width, taps], and apply SiLU.
+    """Convolve x, [nodes, width], with a kernel of [width, taps], add any bias, and apply SiLU.
 
     Return [nodes, heads, head_dim]. If `length` is given, each head is scaled to that length.
     """
     if x.is_cuda:
-        return FusedConvolution.apply(x, kernel, ancestors, head_dim, length)
-    return plain_convolution(x, kernel, ancestors, head_dim, length)
+        return FusedConvolution.apply(x, kernel, ancestors, head_dim, length, bias)
+    return plain_convolution(x, kernel, ancestors, head_dim, length, bias)
 
 
 def plain_convolution(
-    x: Tensor, kernel: Tensor, ancestors: Ancestors[Tensor], head_dim: int, length: float | None
+    x: Tensor,
+    kernel: Tensor,
+    ancestors: Ancestors[Tensor],
+    head_dim: int,
+    length: float | None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     padded = pad(x.float(), (0, 0, 0, 1))  # a row of zeros stands for a missing ancestor
     mixed = x.float() * kernel[:, -1]
     for tap in range(ancestors.nodes.shape[1]):
         mixed = mixed + padded.index_select(0, ancestors.nodes[:, tap]) * kernel[:, tap]
+    if bias is not None:
+        mixed = mixed + bias
     heads = silu(mixed).unflatten(1, (-1, head_dim))
     if length is not None:
         heads = heads * (length * (heads.square().sum(-1, keepdim=True) + EPS).rsqrt())
@@ -45,23 +58,29 @@ class FusedConvolution(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, kernel: Tensor, ancestors: Ancestors[Tensor], head_dim: int, length: float | None
+        ctx: Any,
+        x: Tensor,
+        kernel: Tensor,
+        ancestors: Ancestors[Tensor],
+        head_dim: int,
+        length: float | None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         nodes, width = x.shape
-        weights = kernel.T.contiguous()
+        weights = kernel.T.contiguous() if bias is None else torch.cat([kernel.T, bias[None]]).contiguous()
         ctx.save_for_backward(x, weights)
         ctx.ancestors = ancestors
         ctx.grid = (triton.cdiv(nodes, ROWS), width // head_dim)
         ctx.sizes = {
             "nodes": nodes,
-            "taps": len(weights),
+            "taps": kernel.shape[1],
             "width": width,
             "dim": head_dim,
             "block": triton.next_power_of_2(head_dim),
             "height": ROWS,
             "num_warps": WARPS,
         }
-        ctx.settings = {"stride": x.stride(0), "length": length, "eps": EPS}
+        ctx.settings = {"stride": x.stride(0), "length": length, "eps": EPS, "has_bias": bias is not None}
         output = x.new_empty(nodes, width // head_dim, head_dim)
         _forward[ctx.grid](
             x=x, weights=weights, ancestors=ancestors.nodes, output=output, **ctx.sizes, **ctx.settings
@@ -69,7 +88,7 @@ class FusedConvolution(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weights = ctx.saved_tensors
         grad_mixed = x.new_empty(x.shape)
         sums = x.new_empty(ctx.grid[0], *weights.shape, dtype=torch.float32)
@@ -93,7 +112,9 @@ class FusedConvolution(torch.autograd.Function):
             grad_x=grad_x,
             **ctx.sizes,
         )
-        return grad_x, sums.sum(0).T.to(weights.dtype), None, None, None
+        grad_weights = sums.sum(0).to(weights.dtype)
+        grad_bias = grad_weights[-1] if ctx.settings["has_bias"] else None
+        return grad_x, grad_weights[: ctx.sizes["taps"]].T, None, None, None, grad_bias
 
 
 @triton.jit
@@ -125,12 +146,13 @@ def _read(
 @triton.jit(do_not_specialize=["nodes"])
 def _forward(
     x: tl.tensor,
-    weights: tl.tensor,  # [taps, width]
+    weights: tl.tensor,  # [taps, width], and then a row for any bias
     ancestors: tl.tensor,
     output: tl.tensor,
     nodes: tl.tensor,
     length: tl.tensor,
     eps: tl.constexpr,
+    has_bias: tl.constexpr,
     stride: tl.constexpr,
     taps: tl.constexpr,
     width: tl.constexpr,
@@ -143,6 +165,8 @@ def _forward(
     for tap in tl.static_range(taps):
         weight = tl.load(weights + tap * width + columns, inside, 0.0).to(tl.float32)
         mixed += weight * _read(x + columns, inside, ancestors, rows, nodes, tap, taps, stride)
+    if has_bias:
+        mixed += tl.load(weights + taps * width + columns, inside, 0.0).to(tl.float32)
     active = mixed * tl.sigmoid(mixed)
     if length is not None:
         active *= length * tl.rsqrt(tl.sum(active * active, 1, True) + eps)
@@ -156,10 +180,11 @@ def _back_through_activation(
     weights: tl.tensor,
     ancestors: tl.tensor,
     grad_mixed: tl.tensor,
-    sums: tl.tensor,  # [programs, taps, width]: each program's share of the weights' gradient
+    sums: tl.tensor,  # each program's share of the gradient of `weights`
     nodes: tl.tensor,
     length: tl.tensor,
     eps: tl.constexpr,
+    has_bias: tl.constexpr,
     stride: tl.constexpr,
     taps: tl.constexpr,
     width: tl.constexpr,
@@ -173,6 +198,8 @@ def _back_through_activation(
     for tap in tl.static_range(taps):
         weight = tl.load(weights + tap * width + columns, inside, 0.0).to(tl.float32)
         mixed += weight * _read(x + columns, inside, ancestors, rows, nodes, tap, taps, stride)
+    if has_bias:
+        mixed += tl.load(weights + taps * width + columns, inside, 0.0).to(tl.float32)
     sigmoid = tl.sigmoid(mixed)
     active = mixed * sigmoid
 
@@ -183,7 +210,9 @@ def _back_through_activation(
         upstream = length * scale * (upstream - unit * tl.sum(upstream * unit, 1, True))
     upstream *= sigmoid + active * (1 - sigmoid)
 
-    sums += tl.program_id(0).to(tl.int64) * taps * width + columns
+    sums += tl.program_id(0).to(tl.int64) * (taps + 1 if has_bias else taps) * width + columns
+    if has_bias:
+        tl.store(sums + taps * width, tl.sum(upstream, 0, True), inside)
     for tap in tl.static_range(taps):
         read = _read(x + columns, inside, ancestors, rows, nodes, tap, taps, stride)
         tl.store(sums + tap * width, tl.sum(upstream * read, 0, True), inside)

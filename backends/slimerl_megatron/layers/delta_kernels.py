@@ -25,18 +25,24 @@ import triton.language as tl
 from torch import Tensor
 
 from slimerl.batching.chunks import Stretches
+from slimerl_megatron.layers.chunk_tiles import (
+    CHUNK,
+    GRADIENT_COLUMNS,
+    SIZE,
+    SMALLEST_TILE,
+    STATE_COLUMNS,
+    WALK_STAGES,
+    WARPS,
+    chunk_rows,
+    decay_between,
+    load_tile,
+    square_at,
+    store_tile,
+    stretch_span,
+    sum_from_each,
+    walk_grid,
+)
 
-CHUNK = 64
-SMALLEST_TILE = 16  # the smallest side of a tile that Triton multiplies
-STATE_COLUMNS = 32  # the columns of a state that one program of a walk holds
-# Triton 3.6 is known to miscompile some tilings of such kernels on Hopper, and one with 64 gradient columns
-# crashed there. After a change to any of these sizes, run tests/gpu/test_kernels.py.
-GRADIENT_COLUMNS = 32  # the key columns that one program of `_key_gradients` takes
-WALK_STAGES = 2  # a walk loads the next chunk while it computes. More stages would not fit a small card
-WARPS = 4
-
-# A kernel can read only those globals that are marked as constant.
-SIZE = tl.constexpr(CHUNK)
 DOUBLINGS = tl.constexpr(CHUNK.bit_length() - 1)
 
 
@@ -80,7 +86,7 @@ class FusedDeltaRule(torch.autograd.Function):
         states = value.new_empty(chunks, heads, sizes["key_block"], sizes["value_block"])
         written = torch.empty_like(value)
         output = torch.empty_like(value)
-        _walk[_walk_grid(stretches, states)](
+        _walk[walk_grid(stretches, states)](
             query=query,
             key=key,
             value=value,
@@ -113,7 +119,7 @@ class FusedDeltaRule(torch.autograd.Function):
         grad_states = torch.empty_like(states)
         grad_wanted = torch.empty_like(value)
         grad_value = torch.empty_like(value)
-        _walk_back[_walk_grid(stretches, states)](
+        _walk_back[walk_grid(stretches, states)](
             grad=grad,
             query=query,
             key=key,
@@ -187,86 +193,6 @@ def _sizes(key: Tensor, value: Tensor) -> dict[str, int]:
     }
 
 
-def _walk_grid(stretches: Stretches[Tensor], states: Tensor) -> tuple[int]:
-    """Give a program to each tree, head and part of the state's columns."""
-    trees = len(stretches.first_stretches) - 1
-    _, heads, _, value_block = states.shape
-    return (trees * heads * value_block // STATE_COLUMNS,)
-
-
-@triton.jit
-def _rows(
-    x: tl.tensor, first: tl.tensor, head: tl.tensor, at: tl.tensor, heads: tl.constexpr, dim: tl.constexpr
-) -> tl.tensor:
-    """Return pointers to the columns `at` of a chunk of one head, in a tensor of [nodes, heads, dim]."""
-    return x + (first * heads + head) * dim + (tl.arange(0, SIZE)[:, None] * (heads * dim) + at[None, :])
-
-
-@triton.jit
-def _load(
-    x: tl.tensor,
-    first: tl.tensor,
-    live: tl.tensor,
-    head: tl.tensor,
-    at: tl.tensor,
-    heads: tl.constexpr,
-    dim: tl.constexpr,
-) -> tl.tensor:
-    """Load a tile at `_rows`. A short chunk is filled with zeros, which leave a state as it is."""
-    return tl.load(_rows(x, first, head, at, heads, dim), live[:, None] & (at < dim)[None, :], 0.0)
-
-
-@triton.jit
-def _store(
-    x: tl.tensor,
-    tile: tl.tensor,
-    first: tl.tensor,
-    live: tl.tensor,
-    head: tl.tensor,
-    at: tl.tensor,
-    heads: tl.constexpr,
-    dim: tl.constexpr,
-) -> None:
-    tl.store(_rows(x, first, head, at, heads, dim), tile, live[:, None] & (at < dim)[None, :])
-
-
-@triton.jit
-def _square(x: tl.tensor, slot: tl.tensor) -> tl.tensor:
-    """Return pointers to one matrix of [chunks x heads, CHUNK, CHUNK]."""
-    token = tl.arange(0, SIZE)
-    return x + slot * (SIZE * SIZE) + (token[:, None] * SIZE + token[None, :])
-
-
-@triton.jit
-def _chunk(first_nodes: tl.tensor, chunk: tl.tensor) -> Any:
-    """Return a chunk's first node, and which of its rows are nodes."""
-    first = tl.load(first_nodes + chunk)
-    length = (tl.load(first_nodes + chunk + 1) - first).to(tl.int32)
-    return first, tl.arange(0, SIZE) < length
-
-
-@triton.jit
-def _stretch(first_chunks: tl.tensor, first_nodes: tl.tensor, stretch: tl.tensor) -> Any:
-    """Return a stretch's first chunk, its first node, and its number of nodes."""
-    first_chunk = tl.load(first_chunks + stretch)
-    start = tl.load(first_nodes + first_chunk)
-    end = tl.load(first_nodes + tl.load(first_chunks + stretch + 1))
-    return first_chunk, start, (end - start).to(tl.int32)
-
-
-@triton.jit
-def _decay_between(g: tl.tensor) -> tl.tensor:
-    """Return D. Above the diagonal, where the exponent would overflow, it is zero."""
-    token = tl.arange(0, SIZE)
-    return tl.exp(tl.where(token[:, None] >= token[None, :], g[:, None] - g[None, :], -float("inf")))
-
-
-@triton.jit
-def _sum_from_each(x: tl.tensor) -> tl.tensor:
-    """Return the sum from each entry to the last, which is the gradient of a cumulative sum."""
-    return tl.sum(x) - tl.cumsum(x) + x
-
-
 @triton.jit
 def _within_chunks(
     query: tl.tensor,
@@ -287,17 +213,17 @@ def _within_chunks(
     """A program takes one chunk of one head, and stores all that needs no state."""
     slot = tl.program_id(0).to(tl.int64)
     head = tl.program_id(0) % heads
-    first, live = _chunk(first_nodes, tl.program_id(0) // heads)
+    first, live = chunk_rows(first_nodes, tl.program_id(0) // heads)
     token = tl.arange(0, SIZE)
     key_at = tl.arange(0, key_block)
-    q = _load(query, first, live, head // repeats, key_at, heads // repeats, key_dim)
-    k = _load(key, first, live, head // repeats, key_at, heads // repeats, key_dim)
+    q = load_tile(query, first, live, head // repeats, key_at, heads // repeats, key_dim)
+    k = load_tile(key, first, live, head // repeats, key_at, heads // repeats, key_dim)
     b = tl.load(strength + (first + token) * heads + head, live, 0.0)
     g = tl.cumsum(tl.load(log_decay + (first + token) * heads + head, live, 0.0))
     tl.store(decayed + slot * SIZE + token, g)
 
-    between = _decay_between(g)
-    tl.store(_square(scores, slot), tl.dot(q, tl.trans(k)) * between)
+    between = decay_between(g)
+    tl.store(square_at(scores, slot), tl.dot(q, tl.trans(k)) * between)
     system = b[:, None] * tl.dot(k, tl.trans(k)) * between
 
     # Invert the blocks on the diagonal, doubling their size: [[A, 0], [C, B]] gets -B^-1 C A^-1 for C.
@@ -307,7 +233,7 @@ def _within_chunks(
     for bit in range(1, DOUBLINGS):
         corners = tl.where(differing >> bit == 1, system, 0.0)
         inverted -= tl.dot(tl.dot(inverted, corners), inverted)
-    tl.store(_square(inverse, slot), inverted)
+    tl.store(square_at(inverse, slot), inverted)
 
 
 @triton.jit
@@ -346,16 +272,16 @@ def _walk(
     in_state = key_at[:, None] * value_block + at[None, :]
 
     for stretch in range(tl.load(first_stretches + tree), tl.load(first_stretches + tree + 1)):
-        first_chunk, start, length = _stretch(first_chunks, first_nodes, stretch)
+        first_chunk, start, length = stretch_span(first_chunks, first_nodes, stretch)
         parent = tl.load(parents + stretch)
         state = tl.load(ends + (parent * heads + head) * state_size + in_state, parent >= 0, 0.0)
         for chunk in tl.range(tl.cdiv(length, SIZE), num_stages=stages):
             slot = (first_chunk + chunk) * heads + head
             first = start + chunk * SIZE
             live = token < length - chunk * SIZE
-            q = _load(query, first, live, head // repeats, key_at, heads // repeats, key_dim)
-            k = _load(key, first, live, head // repeats, key_at, heads // repeats, key_dim)
-            v = _load(value, first, live, head, at, heads, value_dim)
+            q = load_tile(query, first, live, head // repeats, key_at, heads // repeats, key_dim)
+            k = load_tile(key, first, live, head // repeats, key_at, heads // repeats, key_dim)
+            v = load_tile(value, first, live, head, at, heads, value_dim)
             b = tl.load(strength + (first + token) * heads + head, live, 0.0)[:, None]
             g = tl.load(decayed + slot * SIZE + token)[:, None]
             last = tl.load(decayed + slot * SIZE + SIZE - 1)
@@ -363,11 +289,11 @@ def _walk(
             rounded = state.to(k.dtype)
             tl.store(states + slot * state_size + in_state, rounded)
             wanted = b * (v - tl.exp(g) * tl.dot(k, rounded))
-            w = tl.dot(tl.load(_square(inverse, slot)), wanted.to(k.dtype))
+            w = tl.dot(tl.load(square_at(inverse, slot)), wanted.to(k.dtype))
             state = tl.dot(tl.trans(k), (tl.exp(last - g) * w).to(k.dtype), state * tl.exp(last))
-            read = tl.dot(tl.load(_square(scores, slot)), w.to(k.dtype), tl.exp(g) * tl.dot(q, rounded))
-            _store(written, w, first, live, head, at, heads, value_dim)
-            _store(output, read, first, live, head, at, heads, value_dim)
+            read = tl.dot(tl.load(square_at(scores, slot)), w.to(k.dtype), tl.exp(g) * tl.dot(q, rounded))
+            store_tile(written, w, first, live, head, at, heads, value_dim)
+            store_tile(output, read, first, live, head, at, heads, value_dim)
         tl.store(ends + (stretch * heads + head) * state_size + in_state, state)
         tl.debug_barrier()  # another thread of this program may load the state that was just stored
 
@@ -410,7 +336,7 @@ def _walk_back(
     last_stretch = tl.load(first_stretches + tree + 1) - 1
     for stretches_done in range(last_stretch + 1 - tl.load(first_stretches + tree)):
         stretch = last_stretch - stretches_done
-        first_chunk, start, length = _stretch(first_chunks, first_nodes, stretch)
+        first_chunk, start, length = stretch_span(first_chunks, first_nodes, stretch)
         chunks = tl.cdiv(length, SIZE)
         grad_state = tl.load(grad_ends + (stretch * heads + head) * state_size + in_state)
         for chunks_done in tl.range(chunks, num_stages=stages):
@@ -418,9 +344,9 @@ def _walk_back(
             slot = (first_chunk + chunk) * heads + head
             first = start + chunk * SIZE
             live = token < length - chunk * SIZE
-            q = _load(query, first, live, head // repeats, key_at, heads // repeats, key_dim)
-            k = _load(key, first, live, head // repeats, key_at, heads // repeats, key_dim)
-            upstream = _load(grad, first, live, head, at, heads, value_dim)
+            q = load_tile(query, first, live, head // repeats, key_at, heads // repeats, key_dim)
+            k = load_tile(key, first, live, head // repeats, key_at, heads // repeats, key_dim)
+            upstream = load_tile(grad, first, live, head, at, heads, value_dim)
             b = tl.load(strength + (first + token) * heads + head, live, 0.0)[:, None]
             g = tl.load(decayed + slot * SIZE + token)[:, None]
             last = tl.load(decayed + slot * SIZE + SIZE - 1)
@@ -428,12 +354,12 @@ def _walk_back(
             rounded = grad_state.to(k.dtype)
             tl.store(grad_states + slot * state_size + in_state, rounded)
             of_written = tl.exp(last - g) * tl.dot(k, rounded)
-            of_written = tl.dot(tl.trans(tl.load(_square(scores, slot))), upstream, of_written)
-            of_wanted = tl.dot(tl.trans(tl.load(_square(inverse, slot))), of_written.to(k.dtype))
+            of_written = tl.dot(tl.trans(tl.load(square_at(scores, slot))), upstream, of_written)
+            of_wanted = tl.dot(tl.trans(tl.load(square_at(inverse, slot))), of_written.to(k.dtype))
             grad_state = tl.dot(tl.trans(q), (tl.exp(g) * upstream).to(k.dtype), grad_state * tl.exp(last))
             grad_state = tl.dot(tl.trans(k), (-tl.exp(g) * b * of_wanted).to(k.dtype), grad_state)
-            _store(grad_wanted, of_wanted, first, live, head, at, heads, value_dim)
-            _store(grad_value, b * of_wanted, first, live, head, at, heads, value_dim)
+            store_tile(grad_wanted, of_wanted, first, live, head, at, heads, value_dim)
+            store_tile(grad_value, b * of_wanted, first, live, head, at, heads, value_dim)
         parent = tl.load(parents + stretch)
         of_parent = grad_ends + (parent * heads + head) * state_size + in_state
         tl.store(of_parent, tl.load(of_parent, parent >= 0, 0.0) + grad_state, parent >= 0)
@@ -466,31 +392,31 @@ def _pair_gradients(
     """A program takes one chunk of one head, and stores the gradients of q k' and of k k'."""
     slot = tl.program_id(0).to(tl.int64)
     head = tl.program_id(0) % heads
-    first, live = _chunk(first_nodes, tl.program_id(0) // heads)
+    first, live = chunk_rows(first_nodes, tl.program_id(0) // heads)
     token = tl.arange(0, SIZE)
     at = tl.arange(0, value_block)
     below = token[:, None] > token[None, :]
     gates = (first + token) * heads + head
     b = tl.load(strength + gates, live, 0.0)[:, None]
-    between = _decay_between(tl.load(decayed + slot * SIZE + token))
-    w = _load(written, first, live, head, at, heads, value_dim)
+    between = decay_between(tl.load(decayed + slot * SIZE + token))
+    w = load_tile(written, first, live, head, at, heads, value_dim)
 
-    of_scores = tl.dot(_load(grad, first, live, head, at, heads, value_dim), tl.trans(w))
-    tl.store(_square(grad_qk, slot), of_scores * between)
-    of_exponents = tl.where(below, of_scores * tl.load(_square(scores, slot)), 0.0)  # the exponents of D
+    of_scores = tl.dot(load_tile(grad, first, live, head, at, heads, value_dim), tl.trans(w))
+    tl.store(square_at(grad_qk, slot), of_scores * between)
+    of_exponents = tl.where(below, of_scores * tl.load(square_at(scores, slot)), 0.0)  # the exponents of D
 
-    of_wanted = _load(grad_wanted, first, live, head, at, heads, value_dim)
+    of_wanted = load_tile(grad_wanted, first, live, head, at, heads, value_dim)
     of_system = tl.where(below, -tl.dot(of_wanted, tl.trans(w)) * between, 0.0)
-    tl.store(_square(grad_kk, slot), b * of_system)
-    k = _load(key, first, live, head // repeats, tl.arange(0, key_block), heads // repeats, key_dim)
+    tl.store(square_at(grad_kk, slot), b * of_system)
+    k = load_tile(key, first, live, head // repeats, tl.arange(0, key_block), heads // repeats, key_dim)
     through_system = of_system * tl.dot(k, tl.trans(k))
     of_exponents += b * through_system
 
-    v = _load(value, first, live, head, at, heads, value_dim)
+    v = load_tile(value, first, live, head, at, heads, value_dim)
     of_b = tl.sum(through_system, 1) + tl.sum(of_wanted.to(tl.float32) * v, 1)
     of_g = tl.sum(of_exponents, 1) - tl.sum(of_exponents, 0)
     tl.store(grad_strength + gates * (parts + 1) + parts, of_b, live)
-    tl.store(grad_log_decay + gates * (parts + 1) + parts, _sum_from_each(of_g), live)
+    tl.store(grad_log_decay + gates * (parts + 1) + parts, sum_from_each(of_g), live)
 
 
 @triton.jit
@@ -525,7 +451,7 @@ def _key_gradients(
     part = tl.program_id(0) % parts
     slot = (tl.program_id(0) // parts).to(tl.int64)
     head = tl.program_id(0) // parts % heads
-    first, live = _chunk(first_nodes, tl.program_id(0) // (parts * heads))
+    first, live = chunk_rows(first_nodes, tl.program_id(0) // (parts * heads))
     token = tl.arange(0, SIZE)
     key_at = part * columns + tl.arange(0, columns)
 
@@ -539,9 +465,9 @@ def _key_gradients(
         in_state = slot * (key_block * value_block) + (key_at[:, None] * value_block + at[None, :])
         state = tl.load(states + in_state)
         grad_state = tl.load(grad_states + in_state)
-        upstream = _load(grad, first, live, head, at, heads, value_dim)
-        of_wanted = _load(grad_wanted, first, live, head, at, heads, value_dim)
-        w = _load(written, first, live, head, at, heads, value_dim)
+        upstream = load_tile(grad, first, live, head, at, heads, value_dim)
+        of_wanted = load_tile(grad_wanted, first, live, head, at, heads, value_dim)
+        w = load_tile(written, first, live, head, at, heads, value_dim)
         by_reading = tl.dot(upstream, tl.trans(state), by_reading)
         by_recalling = tl.dot(of_wanted, tl.trans(state), by_recalling)
         by_writing = tl.dot(w, tl.trans(grad_state), by_writing)
@@ -555,22 +481,22 @@ def _key_gradients(
     by_recalling *= -tl.exp(g)[:, None]
     by_writing *= tl.exp(last - g)[:, None]
 
-    q = _load(query, first, live, head // repeats, key_at, heads // repeats, key_dim)
-    k = _load(key, first, live, head // repeats, key_at, heads // repeats, key_dim)
+    q = load_tile(query, first, live, head // repeats, key_at, heads // repeats, key_dim)
+    k = load_tile(key, first, live, head // repeats, key_at, heads // repeats, key_dim)
     of_b = tl.sum(by_recalling * k, 1)
     of_write = tl.sum(by_writing * k, 1)
     # A token's decay weakens what it and later tokens read, what earlier ones wrote, and the state itself.
-    of_decay = _sum_from_each(tl.sum(by_reading * q, 1) + b * of_b)
+    of_decay = sum_from_each(tl.sum(by_reading * q, 1) + b * of_b)
     of_decay += tl.cumsum(of_write) - of_write
     of_decay += tl.exp(last) * tl.sum(by_keeping)
     tl.store(grad_strength + gates * (parts + 1) + part, of_b, live)
     tl.store(grad_log_decay + gates * (parts + 1) + part, of_decay, live)
 
-    of_qk = tl.load(_square(grad_qk, slot))
-    of_kk = tl.load(_square(grad_kk, slot))
+    of_qk = tl.load(square_at(grad_qk, slot))
+    of_kk = tl.load(square_at(grad_kk, slot))
     of_q = tl.dot(of_qk, k, by_reading)
     of_k = tl.dot(tl.trans(of_qk), q, b[:, None] * by_recalling + by_writing)
     of_k = tl.dot(of_kk, k, of_k)
     of_k = tl.dot(tl.trans(of_kk), k, of_k)
-    _store(grad_query, of_q, first, live, head, key_at, heads, key_dim)
-    _store(grad_key, of_k, first, live, head, key_at, heads, key_dim)
+    store_tile(grad_query, of_q, first, live, head, key_at, heads, key_dim)
+    store_tile(grad_key, of_k, first, live, head, key_at, heads, key_dim)

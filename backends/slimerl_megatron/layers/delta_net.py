@@ -23,10 +23,10 @@ from slimerl.batching.chunks import (
     find_ancestors,
 )
 from slimerl.batching.tree import Tree
-from slimerl.config.architecture import Architecture, DeltaNet
+from slimerl.config.architecture import Architecture, Recurrent
 from slimerl_megatron.device import fused, parameter, upload_tables
+from slimerl_megatron.layers.chunk_tiles import CHUNK
 from slimerl_megatron.layers.convolution import convolve
-from slimerl_megatron.layers.delta_kernels import CHUNK
 from slimerl_megatron.layers.delta_rule import delta_rule
 from slimerl_megatron.layers.linear import (
     NormColumnLinear,
@@ -40,14 +40,14 @@ from slimerl_megatron.layers.tree_attention import TreeParams
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrence:
-    """What a delta net must know of a micro-batch's forest."""
+    """What a delta net or Mamba-2 must know of a micro-batch's forest."""
 
     ancestors: Ancestors[Tensor]
     order: Stretches[Tensor] | Chunks[Tensor]  # for the kernels, or for plain torch
 
 
-def recurrence_over(tree: Tree, net: DeltaNet, device: torch.device) -> Recurrence:
-    """Return the tables of this forest, in the form that this device's delta rule takes."""
+def recurrence_over(tree: Tree, net: Recurrent, device: torch.device) -> Recurrence:
+    """Return the tables of this forest, in the form that this device's recurrence takes."""
     cut = cut_into_stretches if device.type == "cuda" else cut_into_chunks
     return Recurrence(
         ancestors=upload_tables(find_ancestors(tree, net.kernel - 1), device),

@@ -27,18 +27,12 @@ def _plain_rule(
     query: Tensor, key: Tensor, value: Tensor, strength: Tensor, log_decay: Tensor, chunks: Chunks[Tensor]
 ) -> Tensor:
     """Compute all chunks at once, in fp32. Only the passing of states from level to level is sequential."""
-
-    def chunked(x: Tensor) -> Tensor:
-        """Return x as [chunks, heads, CHUNK, size], padded with zeros, which leave a state as it is."""
-        rows = _with_zero_row(x.float()).index_select(0, chunks.nodes.flatten())
-        return rows.unflatten(0, chunks.nodes.shape).transpose(1, 2)
-
     repeats = value.shape[1] // key.shape[1]
-    query = chunked(query.repeat_interleave(repeats, 1))
-    key = chunked(key.repeat_interleave(repeats, 1))
-    value = chunked(value)
-    strength = chunked(strength[..., None])
-    decayed = chunked(log_decay[..., None]).cumsum(2)  # the log of the decay since the chunk's start
+    query = by_chunk(query.repeat_interleave(repeats, 1), chunks)
+    key = by_chunk(key.repeat_interleave(repeats, 1), chunks)
+    value = by_chunk(value, chunks)
+    strength = by_chunk(strength[..., None], chunks)
+    decayed = by_chunk(log_decay[..., None], chunks).cumsum(2)  # the log of the decay since the chunk began
     between = (decayed - decayed.mT).tril().exp().tril()  # the decay from each token to each later one
 
     # What a token writes depends on what the earlier ones of its chunk wrote: a triangular system.
@@ -61,7 +55,18 @@ def _plain_rule(
         writes.append(written)
 
     output = (query * decayed.exp()) @ torch.cat(starts) + (query @ key.mT * between) @ torch.cat(writes)
-    return _with_zero_row(output.transpose(1, 2).flatten(0, 1)).index_select(0, chunks.places)
+    return by_node(output, chunks)
+
+
+def by_chunk(x: Tensor, chunks: Chunks[Tensor]) -> Tensor:
+    """Return x as [chunks, heads, CHUNK, size] in fp32, padded with zeros, which leave a state as it is."""
+    rows = _with_zero_row(x.float()).index_select(0, chunks.nodes.flatten())
+    return rows.unflatten(0, chunks.nodes.shape).transpose(1, 2)
+
+
+def by_node(x: Tensor, chunks: Chunks[Tensor]) -> Tensor:
+    """Turn [chunks, heads, CHUNK, size] back into [nodes, heads, size]."""
+    return _with_zero_row(x.transpose(1, 2).flatten(0, 1)).index_select(0, chunks.places)
 
 
 def _with_zero_row(x: Tensor) -> Tensor:

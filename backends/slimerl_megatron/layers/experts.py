@@ -21,6 +21,7 @@ from slimerl_megatron.layers.linear import (
     tanh_gelu,
     whole_parameter,
 )
+from slimerl_megatron.layers.squared_relu import SquaredRelu
 
 
 class GroupedExperts(torch.nn.Module):
@@ -58,6 +59,21 @@ class ClampedExperts(GroupedExperts):
         active = _clamped_swiglu(mixed, experts, probs, biases=fc1_biases, limit=self.limit)
         output = _GroupedLinear.apply(active, self.linear_fc2.weight, ends, None)
         return _add_bias(output, experts, probs, biases=fc2_biases), None
+
+
+class UngatedExperts(torch.nn.Module):
+    """Experts that square a ReLU, and whose inputs and outputs are `hidden` wide."""
+
+    def __init__(self, count: int, config: TransformerConfig, hidden: int, **unused: Any) -> None:
+        super().__init__()
+        width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
+        self.linear_fc1 = _stacked((count, width, hidden), split_axis=1, config=config)
+        self.linear_fc2 = _stacked((count, hidden, width), split_axis=2, config=config)
+
+    def forward(self, tokens: Tensor, counts: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+        ends = counts.to(tokens.device, non_blocking=True).cumsum(0, dtype=torch.int32)
+        up = _GroupedLinear.apply(tokens, self.linear_fc1.weight, ends, None)
+        return _GroupedLinear.apply(SquaredRelu.apply(up, probs), self.linear_fc2.weight, ends, None), None
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -157,6 +173,19 @@ class SharedExpert(torch.nn.Module):
         gate_and_up, _ = self.linear_fc1(x)
         output, _ = self.linear_fc2(gate_and_up, swiglu=True)
         return output if self.gate_weight is None else output * (x @ self.gate_weight.T).sigmoid()
+
+
+class UngatedSharedExpert(torch.nn.Module):
+    def __init__(self, config: TransformerConfig, **unused: Any) -> None:
+        super().__init__()
+        width = config.moe_shared_expert_intermediate_size
+        self.linear_fc1 = build_linear(ColumnLinear, config.hidden_size, width, config)
+        self.linear_fc2 = build_linear(RowLinear, width, config.hidden_size, config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        up, _ = self.linear_fc1(x)
+        output, _ = self.linear_fc2(SquaredRelu.apply(up, None))
+        return output
 
 
 class Router(TopKRouter):

@@ -30,6 +30,8 @@ class Rope:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotate the start of each head of x, [tokens, ..., head_dim]. Interleaved pairs come out in halves."""
+    if not cos.shape[-1]:  # the model has no RoPE
+        return x
     shape = (len(x), *[1] * (x.ndim - 2), -1)
     cos = cos.view(shape)
     sin = sin.view(shape)

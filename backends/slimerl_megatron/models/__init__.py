@@ -15,6 +15,7 @@ from slimerl_megatron.models import (
     llama,
     minimax_m2,
     mistral,
+    nemotron_h,
     phi3,
     qwen2,
     qwen3,
@@ -45,6 +46,7 @@ FAMILIES = {
     "deepseek_v3": deepseek_v3.FAMILY,
     "kimi_k2": deepseek_v3.FAMILY,
     "minimax_m2": minimax_m2.FAMILY,
+    "nemotron_h": nemotron_h.FAMILY,
     "phi3": phi3.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
     "gemma3_text": gemma3.TEXT_FAMILY,
@@ -85,6 +87,15 @@ SIZES = (
     "linear_key_head_dim",
     "linear_value_head_dim",
     "linear_conv_kernel_dim",
+    "mamba_num_heads",
+    "mamba_head_dim",
+    "ssm_state_size",
+    "n_groups",
+    "mamba_n_groups",
+    "conv_kernel",
+    "mamba_d_conv",
+    "moe_shared_expert_intermediate_size",
+    "moe_latent_size",
 )
 
 

@@ -34,28 +34,34 @@ def describe(config: ConfigJson) -> Architecture:
 
 def with_experts(model: Architecture, config: ConfigJson) -> Architecture:
     """Return the model with DeepSeek's experts in every layer after its first, dense ones."""
-    require(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1, norm_topk_prob=True)
-    experts = config["n_routed_experts"]
+    routing = read_routing(config)
     dense_layers = config["first_k_dense_replace"]
-    routing = SigmoidRouting(
-        groups=config["n_group"], chosen_groups=config["topk_group"], scale=config["routed_scaling_factor"]
-    )
-    per_group, remainder = divmod(experts, routing.groups)
-    if remainder or per_group < 2 or routing.chosen_groups > routing.groups:
-        raise UsageError(f"config.json: n_group and topk_group do not fit {experts} n_routed_experts")
     dense_specs = model.layer_specs[:dense_layers]
     expert_specs = tuple(replace(spec, mlp="experts") for spec in model.layer_specs[dense_layers:])
     shared_experts = config.get("n_shared_experts", 1) or 0
     return replace(
         model,
         layer_specs=dense_specs + expert_specs,
-        experts=experts,
+        experts=config["n_routed_experts"],
         experts_per_token=config["num_experts_per_tok"],
         expert_ffn=config["moe_intermediate_size"],
         sigmoid_routing=routing,
         shared_ffn=config["moe_intermediate_size"] * shared_experts,
         untrained=(f"model.layers.{model.layers}.",),  # multi-token prediction
     )
+
+
+def read_routing(config: ConfigJson) -> SigmoidRouting:
+    """Describe DeepSeek's router."""
+    require(config, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1, norm_topk_prob=True)
+    experts = config["n_routed_experts"]
+    routing = SigmoidRouting(
+        groups=config["n_group"], chosen_groups=config["topk_group"], scale=config["routed_scaling_factor"]
+    )
+    per_group, remainder = divmod(experts, routing.groups)
+    if remainder or per_group < 2 or routing.chosen_groups > routing.groups:
+        raise UsageError(f"config.json: n_group and topk_group do not fit {experts} n_routed_experts")
+    return routing
 
 
 def _row(megatron: str, sharding: Sharding, name: str, unit: str = "") -> Weight:

@@ -5,7 +5,9 @@ run. Fields are known by the names that families share, so a new family seldom n
 """
 
 import copy
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +25,13 @@ UNITS = 128  # of an MLP or an expert, at least
 VOCAB = 1024
 ALIGNMENT = 16  # of the part of a matrix that one rank holds
 MANY_PARAMETERS = 250_000_000  # above this, the model gets fewer experts
-UNIT_FIELDS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+UNIT_FIELDS = (
+    "intermediate_size",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "moe_latent_size",
+)
 EXPERT_FIELDS = ("num_experts", "num_local_experts", "n_routed_experts")
 SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -117,6 +125,12 @@ def _with_layers(config: ConfigJson, layers: int) -> ConfigJson:
     """Return the config of the first layers, of which only one is a dense layer before the experts."""
     config = copy.deepcopy(config)
     text = _language_model(config)
+    if kinds := text.get("layers_block_type"):
+        text["layers_block_type"] = _each_kind_in_turn(kinds, layers, first=["mamba", "attention"])
+    if pattern := text.get("hybrid_override_pattern"):
+        text["hybrid_override_pattern"] = "".join(_each_kind_in_turn(pattern, layers, first="M*"))
+    if kinds or pattern:
+        return config | {"num_hidden_layers": layers}
     skipped = max(text.get("first_k_dense_replace", 0) - 1, 0)
     if skipped:
         text["first_k_dense_replace"] = 1
@@ -125,6 +139,12 @@ def _with_layers(config: ConfigJson, layers: int) -> ConfigJson:
             text[name] = (value[skipped:] + value[-1:] * skipped)[:layers]
     text["num_hidden_layers"] = layers
     return config
+
+
+def _each_kind_in_turn(kinds: Sequence[str], layers: int, first: Sequence[str]) -> list[str]:
+    """Return the kinds of so many layers of a hybrid model, which is refused without those in `first`."""
+    distinct = dict.fromkeys([*first, *kinds])
+    return list(itertools.islice(itertools.cycle(distinct), layers))
 
 
 def _with_fewer_experts(config: ConfigJson, plan: Plan, parallel: ParallelOptions) -> SmallModel:

@@ -11,7 +11,7 @@ from slimerl.plan.memory import BF16, FP8, FP32
 
 LAYER_SECONDS = 41e-6  # fitted: a layer's small kernels under a CUDA graph, and the gaps between them
 ROUTING_SECONDS = 30e-6  # assumed: the further kernels of a layer with experts
-DELTA_NET_SECONDS = 15e-6  # assumed: those of a delta net
+DELTA_NET_SECONDS = 15e-6  # assumed: those of a delta net or of Mamba-2
 NARROW_EXPERT = 64  # assumed: a rank's slice of an expert that has so many units runs at half speed
 FP8_CACHE_GAIN = 1.8  # measured
 
@@ -43,12 +43,12 @@ class EngineCost:
 
     @cached_property
     def state_bytes(self) -> int:
-        """What a request's states take on one rank, over all delta nets."""
-        net = self.model.delta_net
+        """What a request's states take on one rank, over all delta nets or Mamba-2 layers."""
+        net = self.model.recurrent
         if not net:
             return 0
         values = net.value_heads * net.key_dim * net.value_dim // self.split.attention_tensor
-        return FP32 * values * (self.model.layers - self.model.attention_layers)
+        return FP32 * values * self.model.recurrent_layers
 
     def decode_seconds(self, load: Load) -> float:
         """Time one step."""
@@ -74,8 +74,8 @@ class EngineCost:
     def _fixed_seconds(self) -> float:
         """The part of a step that does not grow with its requests."""
         model = self.model
-        kernels = model.layers * LAYER_SECONDS + model.expert_layers * ROUTING_SECONDS
-        kernels += (model.layers - model.attention_layers) * DELTA_NET_SECONDS
+        kernels = model.whole_layers * LAYER_SECONDS + model.expert_layers * ROUTING_SECONDS
+        kernels += model.recurrent_layers * DELTA_NET_SECONDS
         return kernels + weights_of_every_token(model, self.split, self.fp8) / self.machine.bandwidth
 
     @property
@@ -102,7 +102,7 @@ class EngineCost:
         mean = held * chosen
         read = min(mean + (busiest(mean, split.expert) - mean) * (1 - chosen) ** 0.5, held)
         units = model.expert_ffn / split.expert_tensor + NARROW_EXPERT
-        expert_bytes = 3 * model.hidden * units * (FP8 if self.fp8 else BF16)
+        expert_bytes = model.mlp_matrices * model.expert_hidden * units * (FP8 if self.fp8 else BF16)
         return model.expert_layers * read * expert_bytes / self.machine.bandwidth
 
     def _attention_seconds(self, load: Load) -> float:
@@ -136,4 +136,4 @@ class EngineCost:
         after_attention = self.machine.all_reduce_seconds(tokens * row, split.attention_tensor)
         # Under DP attention, the tokens of all DP ranks are also gathered before the MLP.
         exchanges = 2 if split.data > 1 else 1
-        return self.model.layers * (after_attention + exchanges * whole_engine)
+        return self.model.whole_layers * (after_attention + exchanges * whole_engine)

@@ -13,7 +13,7 @@ from slimerl.plan.plan import TrainerPlan
 # Norms, RoPE, SwiGLU and the loss are bound by the memory's bandwidth. These count how often one layer
 # moves a token's hidden vector in a forward pass. A backward pass takes twice as long.
 LAYER_MOVES = 52  # fitted
-DELTA_NET_MOVES = 60  # assumed: more, in a delta net
+DELTA_NET_MOVES = 60  # assumed: more, in a delta net or in Mamba-2
 ROUTED_MOVES = 5  # assumed: more, for each expert that the token is sent to
 
 FLEX_SLOWDOWN = 1.34  # measured, against cuDNN's attention
@@ -56,7 +56,7 @@ class PassCost:
         on_the_gpu += kernel_passes * (self._attention_seconds(batch) + self._move_seconds(batch))
         on_the_gpu += traffic_passes * self._traffic_seconds(batch)
         on_the_gpu *= self._split_loss
-        launches = kernel_passes * LAUNCH_SECONDS * (model.layers + model.expert_layers)
+        launches = kernel_passes * LAUNCH_SECONDS * (model.whole_layers + model.expert_layers)
         layer = max(on_the_gpu, launches) / model.layers
 
         logits = product_passes * self._on_a_rank(batch) * batch.loss_share * 2 * model.hidden * model.vocab
@@ -78,7 +78,7 @@ class PassCost:
 
     def _product_seconds(self, batch: MicroBatch) -> float:
         model = self.model
-        routed = 2 * model.expert_layers * 3 * model.hidden * model.active_ffn
+        routed = 2 * model.active_expert_parameters
         dense = model.forward_flops(tokens=1, attended=0, loss_tokens=0) - routed
         flops = dense / (FP8_GAIN if self.trainer.fp8 else 1) + routed * self._unevenness / GROUPED_SHARE
         return self._on_a_rank(batch) * flops / self.machine.products
@@ -93,7 +93,7 @@ class PassCost:
 
     def _move_seconds(self, batch: MicroBatch) -> float:
         model = self.model
-        moves = model.layers * LAYER_MOVES + (model.layers - model.attention_layers) * DELTA_NET_MOVES
+        moves = model.whole_layers * LAYER_MOVES + model.recurrent_layers * DELTA_NET_MOVES
         moves += model.expert_layers * model.experts_per_token * ROUTED_MOVES
         return self._on_a_rank(batch) * moves * model.hidden * BF16 / self.machine.bandwidth
 
@@ -112,13 +112,13 @@ class PassCost:
         model = self.model
         parallel = self.trainer.parallel
         size = batch.tokens / parallel.context_parallel_size * model.hidden * BF16
-        mlps = model.layers if model.shared_ffn else model.layers - model.expert_layers
-        return (
-            2 * (model.layers + mlps) * self.machine.gather_seconds(size, parallel.tensor_model_parallel_size)
-        )
+        parts = model.attention_layers + model.recurrent_layers + model.dense_layers
+        if model.shared_ffn:
+            parts += model.expert_layers
+        return 2 * parts * self.machine.gather_seconds(size, parallel.tensor_model_parallel_size)
 
     def _context_seconds(self, batch: MicroBatch) -> float:
-        """Time CP's gather of keys and values, and a delta net's swap of tokens for heads."""
+        """Time CP's gather of keys and values, and a recurrent layer's swap of tokens for heads."""
         model = self.model
         tensor = self.trainer.parallel.tensor_model_parallel_size
         context = self.trainer.parallel.context_parallel_size
@@ -127,8 +127,8 @@ class PassCost:
             values += count * kind.kv_heads * (kind.head_dim + kind.value_dim) / tensor
         if model.latent:
             values = model.attention_layers * (model.latent.kv_rank + model.rotary_dim)
-        if net := model.delta_net:
-            values += (model.layers - model.attention_layers) * sum(net.sizes) / (tensor * context)
+        if net := model.recurrent:
+            values += model.recurrent_layers * sum(net.sizes) / (tensor * context)
         return self.machine.gather_seconds(batch.tokens * values * BF16, context, stride=tensor)
 
     def _expert_seconds(self, batch: MicroBatch) -> float:
@@ -145,7 +145,7 @@ class PassCost:
         if self.trainer.deep_ep:  # one copy for each other node that has any of the token's experts
             leaving = (nodes - 1) * (1 - (1 - 1 / nodes) ** copies)
         per_byte = max(copies * (ranks - 1) / ranks / machine.within_node, leaving / machine.between_nodes)
-        size = self._on_a_rank(batch) * self._unevenness * model.hidden * BF16
+        size = self._on_a_rank(batch) * self._unevenness * model.expert_hidden * BF16
         return 2 * model.expert_layers * size * per_byte
 
     def _stage_seconds(self, batch: MicroBatch) -> float:

@@ -1,0 +1,21 @@
+MODEL_ARGS=(
+   --num-layers 52
+   --hidden-size 4096
+   --ffn-hidden-size 21504
+   --num-attention-heads 32
+   --group-query-attention
+   --num-query-groups 8
+   --kv-channels 128
+   --vocab-size 131072
+   --untie-embeddings-and-output-weights
+   --squared-relu
+   --hybrid-override-pattern 'M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-'
+   --mamba-num-heads 128
+   --mamba-head-dim 64
+   --mamba-num-groups 8
+   --mamba-state-dim 128
+   --disable-bias-linear
+   --normalization RMSNorm
+   --norm-epsilon 1e-05
+   --position-embedding-type none
+)

@@ -1,0 +1,28 @@
+MODEL_ARGS=(
+   --num-layers 52
+   --hidden-size 2688
+   --ffn-hidden-size 1856
+   --num-attention-heads 32
+   --group-query-attention
+   --num-query-groups 2
+   --kv-channels 128
+   --vocab-size 131072
+   --untie-embeddings-and-output-weights
+   --squared-relu
+   --hybrid-override-pattern 'MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME'
+   --mamba-num-heads 64
+   --mamba-head-dim 64
+   --mamba-num-groups 8
+   --mamba-state-dim 128
+   --disable-bias-linear
+   --normalization RMSNorm
+   --norm-epsilon 1e-05
+   --position-embedding-type none
+   --num-experts 128
+   --moe-ffn-hidden-size 1856
+   --moe-router-topk 6
+   --moe-router-score-function sigmoid
+   --moe-router-enable-expert-bias
+   --moe-router-topk-scaling-factor 2.5
+   --moe-shared-expert-intermediate-size 3712
+)

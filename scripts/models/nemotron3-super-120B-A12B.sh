@@ -1,0 +1,29 @@
+MODEL_ARGS=(
+   --num-layers 88
+   --hidden-size 4096
+   --ffn-hidden-size 2688
+   --num-attention-heads 32
+   --group-query-attention
+   --num-query-groups 2
+   --kv-channels 128
+   --vocab-size 131072
+   --untie-embeddings-and-output-weights
+   --squared-relu
+   --hybrid-override-pattern 'MEMEMEM*EMEMEMEM*EMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEM*EMEMEMEME'
+   --mamba-num-heads 128
+   --mamba-head-dim 64
+   --mamba-num-groups 8
+   --mamba-state-dim 128
+   --disable-bias-linear
+   --normalization RMSNorm
+   --norm-epsilon 1e-05
+   --position-embedding-type none
+   --num-experts 512
+   --moe-ffn-hidden-size 2688
+   --moe-latent-size 1024
+   --moe-router-topk 22
+   --moe-router-score-function sigmoid
+   --moe-router-enable-expert-bias
+   --moe-router-topk-scaling-factor 5
+   --moe-shared-expert-intermediate-size 5376
+)
