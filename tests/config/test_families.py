@@ -195,6 +195,8 @@ def test_a_token_costs_two_flops_for_each_weight_that_it_passes(tiny_model, fami
                 * tiny.DELTA_NET["linear_key_head_dim"]
                 * tiny.DELTA_NET["linear_value_head_dim"]
             )
+        if name.endswith("mixer.A_log"):  # Mamba-2 reads it once
+            products += 2 * len(tensor) * tiny.MAMBA["ssm_state_size"] * tiny.MAMBA["mamba_head_dim"]
     assert model.forward_flops(tokens=1, attended=0, loss_tokens=0) == pytest.approx(2 * products)
 
 
