@@ -69,6 +69,7 @@ GEMMA_4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
+    "mimo": {"head_dim": 16},
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 12},
     "qwen3_moe": {
@@ -157,6 +158,8 @@ def settings(family, **overrides):
 def model_class(family):
     import transformers
 
+    if family == "mimo":
+        return transformers.Qwen2ForCausalLM
     return (
         transformers.AutoModelForImageTextToText
         if family in WITH_VISION
@@ -183,6 +186,8 @@ def model(folder, family="qwen3", seed=0, **overrides):
     import torch
     from transformers import AutoConfig
 
+    if family == "mimo":
+        return as_mimo(model(folder, "qwen2", seed, **FAMILIES[family] | overrides))
     torch.manual_seed(seed)
     fields = settings(family, **overrides)
     config = AutoConfig.for_model(family, **copy.deepcopy(fields))
@@ -218,6 +223,21 @@ def _temper_gemma(decoder, family):
     decoder.norm.weight[::2] = -decoder.norm.weight[::2] - 2 * offset  # flips the sign of the norm's factor
     for layer in decoder.layers if family == "gemma4" else ():
         layer.self_attn.k_norm.weight.mul_(layer.self_attn.head_dim**-0.5)
+
+
+def as_mimo(folder):
+    """Turn a Qwen2 into a MiMo. As a release's does, its config names code that is never run."""
+    from testkit import mtp
+
+    code = {"AutoConfig": "configuration_mimo.MiMoConfig"}
+    edit_config(
+        folder,
+        model_type="mimo",
+        architectures=["MiMoForCausalLM"],
+        auto_map=code,
+        num_nextn_predict_layers=1,
+    )
+    return mtp.add_layer(folder)
 
 
 def transpose_experts(folder):

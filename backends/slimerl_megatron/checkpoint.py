@@ -33,6 +33,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from slimerl.system.files import save_tensors, sync_files, writing
 from slimerl.types.errors import DamagedCheckpoint, SlimerlError, UsageError
+from slimerl.types.trainer import MTP_KEYS
 from slimerl_megatron.optimizer import Learner
 from slimerl_megatron.shards import EMBEDDING, OUTPUT, TOWER, VALUE_HEAD, Shard
 
@@ -81,6 +82,8 @@ class Writer:
         common = {"checkpoint_version": 3.0}
         if self.learner and self.with_optimizer:
             common["adam_steps"] = self.learner.steps_taken
+            if self.learner.mtp_steps_taken is not None:
+                common["mtp_adam_steps"] = self.learner.mtp_steps_taken
         return functools.partial(_write, slices, common, folder, group)
 
     def _copy_to_host(self, slices: list[StoredSlice]) -> list[StoredSlice]:
@@ -146,13 +149,20 @@ def has_trained_tower(folder: Path) -> bool:
     return any(key.startswith(f"optimizer.state.exp_avg.{TOWER}") for key in _read_metadata(folder))
 
 
+def has_mtp_layer(folder: Path) -> bool:
+    """Tell whether the checkpoint holds a trained multi-token prediction layer."""
+    return any(key.startswith(MTP_KEYS) for key in _read_metadata(folder))
+
+
 def load_optimizer(shards: list[Shard], learner: Learner, folder: Path) -> None:
-    """Read Adam's state, unless the checkpoint was saved without it."""
+    """Read Adam's state, unless the checkpoint was saved without it. A new prediction layer has none."""
     common = torch.load(folder / COMMON, weights_only=True)
     if "adam_steps" in common:
         slices = list(_owned_slices(shards, learner, weights=False, state=True))
+        if "mtp_adam_steps" not in common:
+            slices = [part for part in slices if MTP_KEYS not in part.key]
         _read(slices, folder, _read_metadata(folder))
-        learner.set_steps_taken(common["adam_steps"])
+        learner.set_steps_taken(common["adam_steps"], mtp_steps=common.get("mtp_adam_steps", 0))
 
 
 def _owned_slices(shards: list[Shard], learner: Learner, weights: bool, state: bool) -> Iterator[StoredSlice]:

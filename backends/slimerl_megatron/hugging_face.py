@@ -213,6 +213,9 @@ def _untrained(setup: TrainerSetup, trained: set[str]) -> Iterator[list[dict[str
     --hf-checkpoint. The latter may hold no weights at all, if the run's weights came from --ref-load.
     """
     prefixes = setup.plan.model.untrained
+    if setup.plan.trainer and setup.plan.trainer.mtp:  # the checkpoint may store its experts in another form
+        assert setup.plan.model.mtp
+        prefixes = tuple(prefix for prefix in prefixes if not setup.plan.model.mtp.prefix.startswith(prefix))
     if not prefixes:
         yield []
         return

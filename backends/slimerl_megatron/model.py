@@ -51,6 +51,7 @@ from slimerl_megatron.layers.linear import (
     use_fp8,
 )
 from slimerl_megatron.layers.mamba import MambaMixer
+from slimerl_megatron.layers.mtp import MultiTokenPredictor
 from slimerl_megatron.layers.normed_branches import NormedBranches
 from slimerl_megatron.layers.normed_value_attention import NormedValueAttention
 from slimerl_megatron.layers.scales import scale_embedding, scale_layer
@@ -101,6 +102,23 @@ def build_model(
     if plan.fp8:
         use_fp8(network, plan.fp8)
     return network
+
+
+def add_mtp_layer(network: GPTModel, model: Architecture, plan: TrainerPlan) -> None:
+    """Give the last stage the multi-token prediction layer. Its router replays nothing."""
+    assert model.mtp
+    block = TransformerLayer(
+        network.config,
+        _layer(model.mtp.spec, model, network.config),
+        layer_number=model.layers + 1,
+        add_layer_offset=False,
+        hidden_dropout=0.0,  # or it would take random numbers from the policy's dropout
+    )
+    if model.mtp.spec.mlp == "experts":
+        block.mlp.token_dispatcher = dispatcher_for(block.mlp)
+    if plan.fp8:
+        use_fp8(block, plan.fp8)
+    network.mtp_layer = MultiTokenPredictor(model.mtp, block)
 
 
 def transformer_config(

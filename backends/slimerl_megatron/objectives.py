@@ -38,12 +38,12 @@ class LastStage:
 
     def log_probs(self, hidden: Tensor, batch: PackedBatch) -> StageOutput:
         """Score the loss tokens."""
-        scored = self._head(batch)(self._all_tokens(hidden), batch.rows, batch.labels)
+        scored = self._head(batch)(all_tokens(hidden, self.network), batch.rows, batch.labels)
         return StageOutput(loss=hidden.new_zeros(()), per_token=batch.of_all_ranks(scored.log_probs))
 
     def policy_loss(self, hidden: Tensor, batch: PackedBatch) -> StageOutput:
         """Run the algorithm's objective."""
-        hidden = self._all_tokens(hidden)
+        hidden = all_tokens(hidden, self.network)
         objective = self.setup.hooks.objective
         if isinstance(objective, LogitsObjective):
             return self._loss_of_logits(objective, hidden, batch)
@@ -57,7 +57,7 @@ class LastStage:
     def values(self, hidden: Tensor, batch: PackedBatch) -> StageOutput:
         """Find the critic's values and, in a pass that trains, their loss."""
         # Every TP rank computes the same values, so their gradients must not be summed.
-        hidden = self._all_tokens(hidden, sum_gradients=False)
+        hidden = all_tokens(hidden, self.network, sum_gradients=False)
         weight = self.network.output_layer.value_weight
         values = batch.of_all_ranks(hidden[batch.rows].float() @ weight.float())
         if not torch.is_grad_enabled():
@@ -127,10 +127,7 @@ class LastStage:
         return StageOutput(loss=loss, per_token=log_probs, sums=sums)
 
     def _head(self, batch: PackedBatch) -> Head:
-        if self.network.share_embeddings_and_output_weights:
-            weight = self.network.shared_embedding_or_output_weight()
-        else:
-            weight = self.network.output_layer.weight
+        weight = head_weight(self.network)
         chunk_size = self.setup.config.batch.log_probs_chunk_size
         if not self.temperature:
             return Head(
@@ -145,13 +142,21 @@ class LastStage:
             masks=batch.sampling_masks(),
         )
 
-    def _all_tokens(self, hidden: Tensor, sum_gradients: bool = True) -> Tensor:
-        """Return [tokens, hidden], the same on all TP ranks."""
-        if self.network.config.sequence_parallel:
-            hidden = mappings.gather_from_sequence_parallel_region(hidden, sum_gradients)
-        elif sum_gradients:
-            hidden = mappings.copy_to_tensor_model_parallel_region(hidden)
-        return hidden[:, 0]
+
+def head_weight(network: Any) -> Tensor:
+    """Return this TP rank's rows of the output layer."""
+    if network.share_embeddings_and_output_weights:
+        return network.shared_embedding_or_output_weight()
+    return network.output_layer.weight
+
+
+def all_tokens(hidden: Tensor, network: Any, sum_gradients: bool = True) -> Tensor:
+    """Return [tokens, hidden], the same on all TP ranks."""
+    if network.config.sequence_parallel:
+        hidden = mappings.gather_from_sequence_parallel_region(hidden, sum_gradients)
+    elif sum_gradients:
+        hidden = mappings.copy_to_tensor_model_parallel_region(hidden)
+    return hidden[:, 0]
 
 
 @dataclass(frozen=True)

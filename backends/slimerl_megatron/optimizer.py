@@ -11,6 +11,7 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.optimizer import MTP_GRAD_NORM_GROUP
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
@@ -77,11 +78,22 @@ def _build_scheduler(optimizer: Any, options: OptimizerOptions, lr: float, steps
     )
 
 
+def _finite(norm: Any, name: str) -> float:
+    value = float(norm)
+    if not math.isfinite(value):
+        raise SlimerlError(f"{name} is {value}; these weights are neither saved nor sent")
+    return value
+
+
 class Learner:
     """A model that is trained, with its optimizer and its learning-rate schedule."""
 
-    def __init__(self, ddp: Any, options: OptimizerOptions, lr: float, steps: int, on_host: bool) -> None:
+    def __init__(
+        self, ddp: Any, options: OptimizerOptions, lr: float, steps: int, on_host: bool, mtp: bool
+    ) -> None:
+        """`mtp` says that the model has a multi-token prediction layer, on whichever stage."""
         self.ddp = ddp
+        self.mtp_steps_taken = 0 if mtp else None  # that layer may begin to train later than the rest
         self.optimizer = _build_optimizer(ddp, options, lr, on_host)
         self._parts = [part for part in self.optimizer.chained_optimizers if not part.is_stub_optimizer]
         self._create_state()
@@ -99,11 +111,14 @@ class Learner:
         """Sum the gradients over the ranks and update the weights. Return the step's metrics."""
         finalize_model_grads([self.ddp])  # once for all passes of the step
         _, norm, _ = self.optimizer.step()
-        norm = float(norm)
-        if not math.isfinite(norm):
-            raise SlimerlError(f"the gradient's norm is {norm}; these weights are neither saved nor sent")
+        metrics = {"grad_norm": _finite(norm, "the gradient's norm"), "lr-pg_0": self.scheduler.get_lr({})}
         self.steps_taken += 1
-        return {"grad_norm": norm, "lr-pg_0": self.scheduler.get_lr({})}
+        if self.mtp_steps_taken is not None:
+            # Megatron finds this norm only if it clips.
+            norms = self.optimizer.grad_norms_by_group or self.optimizer._compute_grad_norms_by_group()
+            metrics["mtp_grad_norm"] = _finite(norms[MTP_GRAD_NORM_GROUP], "the MTP layer's gradient norm")
+            self.mtp_steps_taken += 1
+        return metrics
 
     def owned(self) -> Iterator[OwnedRange]:
         """Yield the range of each parameter that this rank optimises."""
@@ -114,13 +129,16 @@ class Learner:
                 start = part._get_model_param_range_map(parameter)["param"].start
                 yield OwnedRange(parameter, start, state)
 
-    def set_steps_taken(self, steps: int) -> None:
+    def set_steps_taken(self, steps: int, mtp_steps: int = 0) -> None:
         """Set Adam's step count, on which its bias correction depends."""
         self.steps_taken = steps
+        if self.mtp_steps_taken is not None:
+            self.mtp_steps_taken = mtp_steps
         for part in self._parts:
-            for state in part.optimizer.state.values():  # torch counts by parameter
+            for parameter, state in part.optimizer.state.items():  # torch counts by parameter
                 if "step" in state:
-                    state["step"].fill_(steps)
+                    of_mtp_layer = getattr(parameter, "grad_norm_group", None) == MTP_GRAD_NORM_GROUP
+                    state["step"].fill_(mtp_steps if of_mtp_layer else steps)
             for optimizer in (part.optimizer, *getattr(part.optimizer, "sub_optimizers", ())):
                 for group in optimizer.param_groups:  # Transformer Engine counts by group
                     if "step" in group:

@@ -36,6 +36,8 @@ class PackedBatch:
         self.sequences = sequences
         self.device = device
         self.parallel = plan.parallel
+        self._cudnn = plan.cudnn_attention
+        self._rope = rope
         self.window = model.sliding_window
         block = FLEX_BLOCK if device.type == "cuda" else plan.parallel.tensor_model_parallel_size
         ranks = plan.parallel.context_parallel_size
@@ -147,6 +149,15 @@ class PackedBatch:
             self.images.pngs,
             rows=self.params.image_rows,
             features=upload(features[rows], self.device),
+        )
+
+    def params_without_roots(self) -> TreeParams:
+        """Return the tree as a layer of full attention sees it, if each sample begins at its second token."""
+        tree = self.tree.without_roots()
+        return TreeParams(
+            attend={None: attention_over(tree, self.split, None, self._cudnn, self.device)},
+            split=self.split,
+            rope=self._rope(upload(self.split.mine(tree.positions), self.device)),
         )
 
     def counts(self) -> dict[str, int]:

@@ -11,6 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from slimerl.types.batch import MicroBatch
+from slimerl.types.objective import Sums
 from slimerl.types.trainer import PassResult
 from slimerl_megatron.objectives import StageOutput
 from slimerl_megatron.packed import PackedBatch
@@ -32,10 +33,12 @@ def run_pass(
     count: int,
     last_stage: Callable[[Tensor, PackedBatch], StageOutput],
     train: bool,
+    side_loss: Callable[[Tensor, PackedBatch], Sums] | None = None,
 ) -> PassResult:
     """Run `count` micro-batches forward and, with `train`, backward.
 
     Nothing in the loop waits for the GPU, so each micro-batch is packed while the one before it runs.
+    `side_loss` gets the last stage's hidden states too, and runs its own backward pass.
     """
 
     def forward(batches: Iterator[PackedBatch], module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
@@ -52,8 +55,9 @@ def run_pass(
         )
 
         def finish(hidden: Tensor) -> tuple[Tensor, int, _Finished]:
+            side_sums = side_loss(hidden, batch) if side_loss else {}
             output = last_stage(hidden, batch)
-            sums = {name: total.detach() for name, total in output.sums.items()}
+            sums = {name: total.detach() for name, total in (output.sums | side_sums).items()}
             finished = _Finished(
                 sequences=batch.sequences,
                 per_token=output.per_token.detach(),

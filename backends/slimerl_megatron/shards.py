@@ -10,9 +10,11 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from slimerl.config.architecture import Architecture
+from slimerl.types.trainer import MTP_KEYS
 from slimerl_megatron.layers.adapter import Adapter
 from slimerl_megatron.models import FAMILIES
 from slimerl_megatron.models.family import Sharding, Weight
+from slimerl_megatron.models.mtp_rows import mtp_rows
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
@@ -87,6 +89,10 @@ class Shard:
         return rows.chunk(len(self.weight.hugging_face))
 
     @property
+    def of_mtp_layer(self) -> bool:
+        return self.weight.megatron.startswith(MTP_KEYS)
+
+    @property
     def has_own_tensors(self) -> bool:
         """Whether the shard has Hugging Face tensors to itself. An expert may be stacked with the others."""
         return self.expert is None or "{expert}" in self.weight.hugging_face[0]
@@ -139,6 +145,8 @@ def _stacked(pieces: list[TensorSlice]) -> Iterator[TensorSlice]:
 def shards(network: Any, model: Architecture) -> list[Shard]:
     """Return a shard for each of this rank's weights, and for each of its experts. Adapters have none."""
     table = {weight.megatron: weight for weight in (*FAMILIES[model.family].weights, VALUE_HEAD)}
+    if model.mtp:
+        table |= {row.megatron: row for row in mtp_rows(model.mtp, FAMILIES[model.family].weights)}
     tp_group = parallel_state.get_tensor_model_parallel_group()
     buffers = [(name, x) for name, x in network.named_buffers() if name.endswith(STORED_BUFFERS)]
     found: list[Shard] = []
@@ -192,6 +200,19 @@ def _without_values_if_full(qkv: Shard) -> Shard:
     if qkv.model.layer_specs[qkv.layer].window:
         return qkv
     return replace(qkv, weight=replace(qkv.weight, hugging_face=qkv.weight.hugging_face[:2]))
+
+
+def mtp_copies(shards: list[Shard], model: Architecture) -> list[Shard]:
+    """Return the embedding and the head under the names by which the prediction layer stores them again."""
+    assert model.mtp
+    sources = {model.mtp.embedding_copy: EMBEDDING, model.mtp.head_copy: EMBEDDING if model.tied else OUTPUT}
+    found = []
+    for module, source in sources.items():
+        name = f"{model.mtp.prefix}{module}.weight"
+        for shard in shards:
+            if module and shard.weight.megatron == source:
+                found.append(replace(shard, weight=replace(shard.weight, hugging_face=(name,), unit=name)))
+    return found
 
 
 def _by_expert(stacked: Shard) -> Iterator[Shard]:

@@ -33,11 +33,12 @@ from slimerl_megatron.exporter import Exporter
 from slimerl_megatron.loading import Model, load_model
 from slimerl_megatron.model import own_layers
 from slimerl_megatron.models import FAMILIES
+from slimerl_megatron.mtp_loss import MtpLoss, embedding_on_the_last_stage
 from slimerl_megatron.objectives import LastStage
 from slimerl_megatron.offload import Offloader
 from slimerl_megatron.packed import PackedBatch
 from slimerl_megatron.passes import run_pass
-from slimerl_megatron.shards import as_exported
+from slimerl_megatron.shards import as_exported, mtp_copies
 from slimerl_megatron.update_weight.buckets import Buckets, FlatBuckets
 from slimerl_megatron.update_weight.delta import DeltaBuckets, DeltaMaker
 from slimerl_megatron.update_weight.outlets import Broadcast, Pipe
@@ -79,6 +80,7 @@ class MegatronTrainer:
         )
         self.routes: dict[tuple[int, ...], dict[int, Tensor]] = {}  # recorded, by step and sequences
         self.policy_steps = 0
+        self.mtp_loss: MtpLoss | None = None  # on the last stage, during a step
         self.trace: torch.profiler.profile | None = None
         peaks = device.take_peak_memory(self.device)
         self.start_peak = {"start_" + name: peak for name, peak in peaks.items()}
@@ -108,6 +110,8 @@ class MegatronTrainer:
             self.setup.hooks.before_step(step, learner.ddp, learner.optimizer, learner.scheduler)
         if role != "policy":
             return
+        if self.plan.mtp:
+            self.mtp_loss = self._mtp_loss()
         self.policy_steps += 1
         # The first step compiles, so it is traced only if there is no other.
         if self.config.debug.profile and self.policy_steps == min(2, self.setup.total_steps):
@@ -122,6 +126,7 @@ class MegatronTrainer:
             count=len(batches),
             last_stage=stage.values if role == "critic" else stage.policy_loss,
             train=True,
+            side_loss=self.mtp_loss.accumulate if self.mtp_loss and role == "policy" else None,
         )
 
     def scale_gradients(self, role: Role, factor: float) -> None:
@@ -129,6 +134,7 @@ class MegatronTrainer:
             gradients.mul_(factor)
 
     def step(self, role: Role, step: Step) -> PassResult:
+        self.mtp_loss = None
         stats = self.learners[role].step()
         stats |= device.take_peak_memory(self.device) | self.start_peak
         self.start_peak = {}
@@ -149,7 +155,8 @@ class MegatronTrainer:
 
     @torch.no_grad()
     def refresh_reference(self) -> None:
-        for old, new in zip(self.models["reference"].shards, self.models["policy"].shards, strict=True):
+        policy = [shard for shard in self.models["policy"].shards if not shard.of_mtp_layer]
+        for old, new in zip(self.models["reference"].shards, policy, strict=True):
             old.data.copy_(new.data)
 
     def offload(self, parts: list[Part]) -> None:
@@ -253,12 +260,17 @@ class MegatronTrainer:
         policy = self.models["policy"]
         plan = self.setup.plan
         size = self.config.weights.update_weight_buffer_size
-        self.exported = Buckets(as_exported(policy.shards), size, self.save_group, self.device)
+        exported = as_exported(policy.shards)
+        if self.plan.mtp:
+            exported += mtp_copies(policy.shards, plan.model)
+        self.exported = Buckets(exported, size, self.save_group, self.device)
         # Making buckets uses `save_group`. Do it now: during an export, a background save may be using it.
         self.exported_adapter = Buckets(policy.adapters or [], math.inf, self.save_group, self.device)
         updated = self.exported
-        if FAMILIES[plan.model.family].exported:
-            updated = Buckets(policy.shards, size, self.save_group, self.device)
+        if FAMILIES[plan.model.family].exported or self.plan.mtp:
+            updates_drafts = plan.generation and plan.generation.updates_drafts
+            wanted = [shard for shard in policy.shards if updates_drafts or not shard.of_mtp_layer]
+            updated = Buckets(wanted, size, self.save_group, self.device)
         gathered: FlatBuckets = updated
         if plan.adapter:  # an engine takes an adapter only in one piece
             sent = lora.adapter_shards(policy.shards, plan.adapter, for_engine=True)
@@ -306,6 +318,18 @@ class MegatronTrainer:
             logit_cap=model.architecture.logit_cap,
             temperature=self.config.sampling.rollout_temperature if sampled else None,
             step=step,
+        )
+
+    def _mtp_loss(self) -> MtpLoss | None:
+        policy = self.models["policy"]
+        embedding = embedding_on_the_last_stage(policy.network)
+        if embedding is None:
+            return None
+        return MtpLoss(
+            model=policy,
+            embedding=embedding,
+            scale=self.config.model.mtp_loss_scaling_factor,
+            chunk_size=self.config.batch.log_probs_chunk_size,
         )
 
     def _pack(self, role: Role, step: Step, batches: list[MicroBatch]) -> Iterator[PackedBatch]:

@@ -14,6 +14,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from slimerl.types.delta import DELTA_FORMAT
 from slimerl_sglang.delta_receiver import DeltaReceiver
+from slimerl_sglang.draft_updates import DRAFTS
 
 UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
@@ -32,7 +33,8 @@ def _take_step(
     if load_format != DELTA_FORMAT:
         return stock(updater, named_tensors, load_format)
     step, arguments = named_tensors
-    own_refusal = getattr(_receiver_of(updater.get_model()), step)(**arguments)
+    model = updater.get_model()
+    own_refusal = getattr(_receiver_of(model, DRAFTS.get(model)), step)(**arguments)
     group = get_tp_group().cpu_group
     refusals: list[str | None] = [None] * group.size()
     dist.all_gather_object(refusals, own_refusal, group)

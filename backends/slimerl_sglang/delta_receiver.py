@@ -18,8 +18,9 @@ from slimerl_sglang.sparse_load import load_changes, transform_before_copying
 class DeltaReceiver:
     """Answers the driver's steps. `open` and `close` return why the engine needs all weights, if it does."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, draft: nn.Module | None = None) -> None:
+        """`draft` is a second model to which the model's `load_weights` passes tensors on."""
+        self._model = nn.ModuleDict({"policy": model, "draft": draft}) if draft else model
         self._name: str | None = None  # of the weights; None while a delta is open
         self._checksums: dict[str, int] = {}  # by parameter
         self._arrived: dict[int, bool] = {}  # by the checksum of each part of the open delta

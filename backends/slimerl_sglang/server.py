@@ -28,6 +28,7 @@ from slimerl.types.engine import (
     OUR_SPECULATION,
     SPECULATE,
     SPECULATE_ALWAYS,
+    UPDATE_DRAFT,
 )
 from slimerl_sglang.cpu_plugin import activate
 from slimerl_sglang.imports import import_sglang
@@ -44,7 +45,9 @@ MODEL_FILES = {
     "gemma4": "gemma4_mm",
 }
 # SGLang never sees these.
-OUR_FLAGS = [f"--{name}" for name in (DECODE_KERNELS, ONE_ADAPTER, ONE_GPU, SPECULATE, SPECULATE_ALWAYS)]
+OUR_FLAGS = [
+    f"--{name}" for name in (DECODE_KERNELS, ONE_ADAPTER, ONE_GPU, SPECULATE, SPECULATE_ALWAYS, UPDATE_DRAFT)
+]
 OBJECTS_PER_COLLECTION = 100_000  # at Python's 700, admitting a rollout sets off dozens of collections
 
 
@@ -59,6 +62,7 @@ def serve(argv: list[str]) -> None:
     gc.disable()  # imports make millions of objects that never die
     import_sglang()
     model_file = _model_file(Path(argv[argv.index("--model-path") + 1]))
+    _register_config(model_file)
     if "--speculative-algorithm" not in argv:  # a draft model has a file of its own
         _skip_other_models(model_file)
     if activate():
@@ -106,6 +110,14 @@ def _model_file(checkpoint: Path) -> str:
     return MODEL_FILES.get(family, family)
 
 
+def _register_config(model_file: str) -> None:
+    """Give transformers a class for the model's config.json, if neither it nor SGLang has one."""
+    if model_file == "mimo":
+        from slimerl_sglang import mimo_config
+
+        mimo_config.register()
+
+
 def _skip_other_models(wanted: str) -> None:
     """Keep SGLang from importing all its other model files, which takes seconds."""
     import sglang
@@ -131,6 +143,7 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
     """Register our hooks in a scheduler's process, wait until the devices are free, and run it."""
     from sglang.srt.managers.scheduler import run_scheduler_process
 
+    _register_config(model_file)
     if PINNED:
         from slimerl_sglang import cache_hooks, delta_hooks, gemma_hooks, route_hooks, whole_updates
         from slimerl_sglang.weight_hooks import follow_updates
@@ -149,6 +162,10 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
         route_hooks.register(model_file)
         gemma_hooks.register(model_file, decode_kernels=DECODE_KERNELS in features)
         follow_updates(model_file)
+    if UPDATE_DRAFT in features:
+        from slimerl_sglang import draft_updates
+
+        draft_updates.register()
     if PINNED and settings.dp_size > 1:
         from slimerl_sglang import dp_hooks
 

@@ -6,7 +6,7 @@ end.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,6 +49,16 @@ class Tree:
         by_depth = np.sort(self.positions * count + np.arange(count))
         found = np.searchsorted(by_depth, depths * count + nodes, side="right") - 1
         return by_depth[found] % count
+
+    def without_roots(self) -> "Tree":
+        """Return the forest of the same nodes in which each root stands alone, and its children are roots."""
+        alone = np.arange(1, len(self.ends) + 1)
+        return replace(
+            self,
+            positions=np.maximum(self.positions - 1, 0),
+            ends=np.where(self.positions == 0, alone, self.ends),
+            placements=[],
+        )
 
 
 def build_tree(

@@ -11,6 +11,7 @@ from slimerl.checkpoint.peft import adapter_flags
 from slimerl.checkpoint.source import ModelSource
 from slimerl.config.hub import ADAPTER_CONFIG, is_adapter, local_folder
 from slimerl.types.errors import DamagedCheckpoint, UsageError
+from slimerl.types.trainer import MTP_KEYS
 
 TOWER = "tower."  # how the keys of a vision tower begin in a checkpoint
 
@@ -24,6 +25,7 @@ class StoredModel:
     lora_flags: list[str]  # empty unless the folder holds only an adapter
     dtype: str
     has_tower: bool = False
+    has_mtp_layer: bool = False
 
 
 def find_stored_model(
@@ -59,6 +61,7 @@ def _of_a_checkpoint(folder: Path, hf_checkpoint: str | None, ref_load: str | No
         lora_flags=shlex.split(checkpoint.lora["flags"]) if checkpoint and checkpoint.lora else [],
         dtype=_exact_dtype(usual_dtype),
         has_tower=any(key.startswith(TOWER) for key in dtypes),
+        has_mtp_layer=any(key.startswith(MTP_KEYS) for key in dtypes),
     )
 
 

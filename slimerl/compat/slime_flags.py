@@ -78,9 +78,6 @@ MODEL: Rows = {
     ("only-train-params-name-list", "freeze-params-name-list", "freeze-indexer"): Refused(
         "the whole language model is trained, or with --lora-rank only adapters"
     ),
-    ("enable-mtp-training", "mtp-num-layers", "mtp-loss-scaling-factor"): Refused(
-        "a multi-token prediction layer is not trained, only kept in exports; leave it out"
-    ),
     ("megatron-deepgemm-*",): Refused("use --fp8-format; importance weights correct for the engine"),
     ("true-on-policy-mode",): Refused("the engine has other kernels; importance weights correct for that"),
     ("qwen-gdn-backend",): Unneeded("the trainer has its own gated delta net, which shares prefixes"),

@@ -129,6 +129,29 @@ class Vision:
     deepstack_layers: int = 0  # the first layers, to each of whose outputs the tower adds another feature
 
 
+@dataclass(frozen=True, kw_only=True)
+class MtpLayer:
+    """A checkpoint's multi-token prediction layer.
+
+    It norms a token's embedding and the model's final state before that token, joins the two and projects
+    them. One decoder layer, a norm and the model's head then predict the next token.
+    """
+
+    spec: LayerSpec  # of its decoder layer
+    count: int = 1  # of such layers in the checkpoint
+    prefix: str  # of its tensors' names; the names below follow it
+    block: str = ""  # the start of the decoder layer's names
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+    # A release may store the model's embedding and head a second time, under these names.
+    embedding_copy: str | None = None
+    head_copy: str | None = None
+    hidden_first: bool = False  # the state is joined before the embedding
+    blanks_first_embedding: bool = False  # the engine's draft embeds the first token that it gets as zeros
+
+
 @dataclass(frozen=True)
 class Quirks:
     """What sets a family apart, but does not follow from its shape. Each family's file declares its own.
@@ -231,6 +254,7 @@ class Architecture:
     shared_gate: bool = False
     normed_branches: bool = False  # the router, the routed experts and the shared one have their own norms
     vision: Vision | None = None
+    mtp: MtpLayer | None = field(default=None, compare=False)
     quantised: str | None = field(default=None, compare=False)  # how the checkpoint is stored
     untrained: tuple[str, ...] = field(default=(), compare=False)  # prefixes of tensors that an export copies
     # What config.json implies, but SGLang or transformers must be told. Engines and exports get these fields.
@@ -345,6 +369,12 @@ class Architecture:
         gates = self.experts + 1 if self.shared_gate else self.experts
         routers = self.expert_layers * self.hidden * gates
         return self._dense_parameters + routers + self.expert_parameters + self.embeddings
+
+    @cached_property
+    def mtp_model(self) -> "Architecture":
+        """A model with only the decoder layer of the multi-token prediction layer, and no embeddings."""
+        assert self.mtp
+        return replace(self, layer_specs=(self.mtp.spec,), vocab=0, mtp=None)
 
     @property
     def embeddings(self) -> int:

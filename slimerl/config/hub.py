@@ -97,4 +97,5 @@ def architecture_of(config: dict[str, Any], weights_only: bool = False) -> Archi
 
 def model_class(model: Architecture) -> str:
     """Return the name of transformers' class for the model."""
-    return pkgutil.resolve_name("slimerl_megatron.models:FAMILIES")[model.family].model_class
+    family = pkgutil.resolve_name("slimerl_megatron.models:FAMILIES")[model.family]
+    return family.stand_in_class or family.model_class

@@ -166,6 +166,9 @@ MODEL_FLAGS = {
     "moe-shared-expert-intermediate-size": ModelFlag("n_shared_experts", lambda m: m.shared_ffn or None),
     "moe-shared-expert-gate": ModelFlag("model_type", lambda m: m.shared_gate),
     "moe-layer-freq": ModelFlag("first_k_dense_replace", _layer_pattern),
+    "mtp-num-layers": ModelFlag(
+        "num_nextn_predict_layers", lambda m: m.mtp.count if m.mtp else 0, listed=False
+    ),
 }
 
 

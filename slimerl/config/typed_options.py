@@ -23,6 +23,11 @@ class TrainOptions(TypedDict, total=False):
     """Copy the policy into the reference after every this many rollouts."""
     train_vision_tower: bool
     """Train the image encoder too. It is frozen otherwise."""
+    enable_mtp_training: bool
+    """Also train the checkpoint's multi-token prediction layer, and send it to the engines that draft with
+    it. The policy's update stays the same."""
+    mtp_loss_scaling_factor: float
+    """Multiplies the multi-token prediction layer's cross-entropy. Default: 0.2."""
     transformer_impl: Literal["local", "transformer_engine"]
     """Whose linear layers to use. transformer_engine needs slimerl[te] and a GPU. Default: local."""
     attention_backend: Literal["fused", "flex"] | None

@@ -65,6 +65,8 @@ def export_setup(stored: StoredModel, output: Path, dtype: str | None = None) ->
     }
     if stored.has_tower:  # the trainer holds a vision tower only in a run with images
         options["multimodal_keys"] = {"image": "images"}
+    if stored.has_mtp_layer:
+        options["enable_mtp_training"] = True
     preview = Preview(parse(stored.lora_flags, options), asynchronous=False)
     config, plan = preview.plan_for(preview.hardware)
     inputs = read_inputs(config, replace(plan, export_dtype=dtype or stored.dtype), preview.recipe)

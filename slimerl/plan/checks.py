@@ -37,6 +37,7 @@ EXCLUDES = (
     ("deterministic", "partial_rollout"),
     ("lora_rank", "ref_update_interval"),
     ("lora_rank", "train_vision_tower"),
+    ("lora_rank", "enable_mtp_training"),
     ("multimodal_keys", "use_opd"),
     ("multimodal_keys", "save_sft_data"),
     ("sglang_config", "rollout_external_engine_addrs"),

@@ -73,6 +73,7 @@ def _trainer(trainer: TrainerPlan) -> str:
     )
     features = {
         "sequence parallel": parallel.sequence_parallel,
+        "trains the MTP layer": trainer.mtp,
         "reference": trainer.reference,
         "critic": trainer.critic,
         "teacher": trainer.teacher,

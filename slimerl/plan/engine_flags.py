@@ -16,6 +16,7 @@ from slimerl.plan.expert_runner import check_all_to_all, runner_flags
 from slimerl.plan.fp8_engines import fp8_flags, has_fp8_engines
 from slimerl.plan.lora_plan import lora_flags
 from slimerl.plan.mode import Mode
+from slimerl.plan.mtp_plan import updates_draft
 from slimerl.plan.plan import TrainerPlan, Transport
 from slimerl.plan.server_flags import (
     FP8_CACHES,
@@ -30,7 +31,7 @@ from slimerl.plan.server_flags import (
 )
 from slimerl.plan.sizing import engine_memory_share
 from slimerl.plan.speculation import most_rows, speculation_of
-from slimerl.types.engine import ONE_GPU
+from slimerl.types.engine import ONE_GPU, UPDATE_DRAFT
 from slimerl.types.errors import UsageError
 
 SINGLE_GPU_SHARE = 0.4  # of the GPU, for all ranks of all engines together under --debug-single-gpu
@@ -50,6 +51,8 @@ def engine_flags(mode: Mode, trainer: TrainerPlan | None, group: EngineGroup) ->
         ours |= fp8_flags()
     if has_draft(group.flags):
         ours |= _draft_flags(mode)
+    if updates_draft(trainer, group):
+        ours[UPDATE_DRAFT] = ()
     ours |= _memory_flags(mode, trainer)
     if mode.config.model.deterministic:
         ours["enable-deterministic-inference"] = ()
@@ -172,7 +175,7 @@ def _policy_flags(mode: Mode, trainer: TrainerPlan | None) -> Flags:
 
 
 def _draft_flags(mode: Mode) -> Flags:
-    """Return the flags that make an engine load and keep its draft's weights, which updates leave out."""
+    """Return the flags that make an engine load and keep its draft's weights, which updates may omit."""
     flags: Flags = {"speculative-draft-load-format": ("auto",)}
     if mode.offloads_engines:
         flags["enable-draft-weights-cpu-backup"] = ()

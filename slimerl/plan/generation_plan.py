@@ -8,6 +8,7 @@ from slimerl.plan.engine_support import unsupported_field
 from slimerl.plan.fp8_engines import has_fp8_engines, note_fp8_cache
 from slimerl.plan.layout import PlacedEngine
 from slimerl.plan.mode import Mode
+from slimerl.plan.mtp_plan import updates_draft
 from slimerl.plan.plan import EnginePlan, GenerationPlan, TrainerPlan, Transport
 from slimerl.plan.process_settings import engine_settings
 from slimerl.types.errors import UsageError
@@ -37,6 +38,7 @@ def plan_generation(mode: Mode, trainer: TrainerPlan | None) -> GenerationPlan:
         offload=mode.offloads_engines,
         fp8=fp8,
         delta=sends_deltas(mode, trainer),
+        updates_drafts=any(updates_draft(trainer, engine.group) for engine in mode.layout.engines),
         start_after_trainer=mode.takes_turns or mode.single_gpu,
         staleness=mode.staleness,
         bounds_age=bounds_age,

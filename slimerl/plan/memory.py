@@ -15,6 +15,7 @@ VALUE_BYTES = {"cpu": FP32, "cuda": BF16}  # of a weight or an activation
 PROCESS = {"cpu": GIB, "cuda": 3 * GIB}  # host memory of Python, torch and the kernels
 CUDA_CONTEXTS = 2 * GIB
 FULL_LOGIT_TENSORS = 4  # in fp32: the logits, a loss's log-softmax of them, and a gradient of each
+MTP_TENSORS = 6  # as wide as the residual: two inputs, their norms, and the output before and after its norm
 SAVED_OPTIMIZER_BYTES = 3 * FP32  # for each parameter: its fp32 weight and Adam's two moments
 CPU_CACHE_TOKENS = 32768
 DEEP_EP_NODE = 8  # between nodes, DeepEP takes each 8 consecutive ranks to be one node
@@ -33,7 +34,7 @@ def trainer_memory(
     """
     held = parameters_on_a_rank(model, trainer)
     weights = weights_on_a_rank(model, trainer, device)
-    gradients = FP32 * (_adapter_on_a_rank(trainer) or held)
+    gradients = FP32 * (_adapter_on_a_rank(trainer) or held + _mtp_on_a_rank(model, trainer))
     if trainer.critic:
         gradients += FP32 * held
 
@@ -70,11 +71,23 @@ def _deep_ep_buffers(model: Architecture, trainer: TrainerPlan) -> int:
 def weights_on_a_rank(model: Architecture, trainer: TrainerPlan, device: Device) -> int:
     """Return the bytes of all models' weights on a rank."""
     held = parameters_on_a_rank(model, trainer)
-    return VALUE_BYTES[device] * (held * _model_copies(trainer) + _adapter_on_a_rank(trainer))
+    only_of_the_policy = _adapter_on_a_rank(trainer) + _mtp_on_a_rank(model, trainer)
+    return VALUE_BYTES[device] * (held * _model_copies(trainer) + only_of_the_policy)
 
 
 def _adapter_on_a_rank(trainer: TrainerPlan) -> int:
     return trainer.lora.parameters // trainer.parallel.pipeline_model_parallel_size if trainer.lora else 0
+
+
+def _mtp_on_a_rank(model: Architecture, trainer: TrainerPlan) -> int:
+    """Count the parameters of a trained multi-token prediction layer on a rank of the last stage."""
+    if not trainer.mtp:
+        return 0
+    parallel = trainer.parallel
+    block = model.mtp_model
+    expert_ranks = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
+    dense = (block.parameters - block.expert_parameters) // parallel.tensor_model_parallel_size
+    return dense + block.expert_parameters // expert_ranks + 2 * model.hidden**2
 
 
 def parameters_on_a_rank(model: Architecture, trainer: TrainerPlan) -> int:
@@ -110,6 +123,8 @@ def trained_parameters(model: Architecture, trainer: TrainerPlan) -> int:
     parameters = trainer.lora.parameters if trainer.lora else model.parameters
     if trainer.critic:
         parameters += model.parameters
+    if trainer.mtp:
+        parameters += model.mtp_model.parameters + 2 * model.hidden**2
     return parameters
 
 
@@ -128,6 +143,8 @@ def _working_memory(model: Architecture, trainer: TrainerPlan, *, width: int, to
     if trainer.packing.whole_samples:  # each TP and CP rank then holds the logits of all tokens
         all_tokens = tokens * parallel.context_parallel_size
         passing = max(passing, FP32 * FULL_LOGIT_TENSORS * all_tokens * model.vocab)
+    if trainer.mtp:
+        passing += width * _mtp_values(model, trainer, width=width, tokens=tokens)
     if model.vision and trainer.vision_tower:
         return _with_images(model.vision, trainer, width, stored=width * tokens * stored, passing=passing)
     return width * tokens * stored + passing
@@ -141,6 +158,17 @@ def _with_images(vision: Vision, trainer: TrainerPlan, width: int, *, stored: in
     # While the tower runs, the layers hold only the other micro-batches of the pipeline.
     in_the_tower = stored * (in_flight - 1) // in_flight + width * tokens * tower.passing
     return in_flight * width * tokens * tower.kept + max(stored + passing, in_the_tower)
+
+
+def _mtp_values(model: Architecture, trainer: TrainerPlan, *, width: int, tokens: int) -> int:
+    """Count the values that the multi-token prediction layer holds while its logits are computed."""
+    assert model.mtp
+    parallel = trainer.parallel
+    block = layer_activations(model, model.mtp.spec, trainer, width)
+    values = tokens * (block.kept + MTP_TENSORS * residual(model, trainer))
+    if parallel.pipeline_model_parallel_size > 1 and not model.tied:  # the first stage sends its embedding
+        values += model.vocab * model.hidden // parallel.tensor_model_parallel_size
+    return values
 
 
 def _stored_values(model: Architecture, trainer: TrainerPlan, *, mean_layer: int, largest_layer: int) -> int:

@@ -139,6 +139,7 @@ class TrainerPlan:
     fp8: str | None  # the format, if matrix products run in FP8
     vision_tower: bool  # the first stage holds the tower, and sends it with the other weights
     trains_vision_tower: bool
+    mtp: bool  # the last stage holds the multi-token prediction layer, and trains it
     lora: LoraPlan | None
 
 
@@ -163,6 +164,7 @@ class GenerationPlan:
     offload: bool  # the engines free their GPU memory for the trainer's turn
     fp8: bool  # the policy's engines hold their projections in FP8, and each update is quantised
     delta: bool  # an update sends only what changed, to each engine that holds the update before it
+    updates_drafts: bool  # an update also has the multi-token prediction layer, for engines that draft
     start_after_trainer: bool  # an engine sizes its cache by the GPU memory that it finds free
     staleness: int  # the most weight updates between sampling a token and training on it
     bounds_age: bool  # If false, as by default in train.py, a partial rollout goes on however old it is.

@@ -16,6 +16,7 @@ from slimerl.plan.model_split import (
     shorter_or_longer_ends,
     stage_layers,
 )
+from slimerl.plan.mtp_plan import trains_mtp
 from slimerl.plan.plan import Packing, ProcessSettings, TrainerPlan
 from slimerl.plan.process_settings import trainer_settings
 from slimerl.types.errors import UsageError
@@ -64,6 +65,7 @@ def plan_trainer(mode: Mode) -> TrainerPlan:
         fp8=config.model.fp8_format,
         vision_tower=_holds_vision_tower(mode),
         trains_vision_tower=mode.config.model.train_vision_tower,
+        mtp=trains_mtp(mode),
         lora=plan_lora(mode),
     )
     if trainer.steps_per_rollout == 1:
@@ -183,7 +185,7 @@ def _steps_per_rollout(batch: BatchOptions) -> int | None:
 
 
 def _skips_zero_advantages(mode: Mode) -> bool:
-    if mode.needs.gradient_without_advantage:
+    if mode.needs.gradient_without_advantage or mode.config.model.enable_mtp_training:
         mode.notes.unused("this loss runs every sample anyway", ["keep_zero_advantage_samples"])
         return False
     return not mode.config.batch.keep_zero_advantage_samples

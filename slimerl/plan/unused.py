@@ -33,6 +33,7 @@ UNUSED_WITHOUT = {
     ("finetune", "no_load_optim"): ("load",),
     ("mask_offpolicy_in_partial_rollout",): ("partial_rollout",),
     ("overlap_cpu_optimizer_d2h_h2d",): ("optimizer_cpu_offload",),
+    ("mtp_loss_scaling_factor",): ("enable_mtp_training",),
     ("lr_warmup_init",): ("lr_warmup_iters", "lr_warmup_fraction"),
     WANDB_OPTIONS: ("use_wandb",),
 }

@@ -19,6 +19,7 @@ ONE_ADAPTER = "slimerl-one-adapter"
 ONE_GPU = "slimerl-one-gpu"  # all of the engine's ranks run on the first GPU
 SPECULATE = "slimerl-speculate"
 SPECULATE_ALWAYS = "slimerl-speculate-always"
+UPDATE_DRAFT = "slimerl-update-draft"  # updates bring the weights of SGLang's EAGLE draft too
 OUR_SPECULATION = "SLIMERL"  # the name of its algorithm that an engine then reports
 SHARED_GROUP = "slimerl-shared-"  # starts the name of each broadcast group that has several engines
 

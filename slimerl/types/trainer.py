@@ -11,6 +11,7 @@ from slimerl.types.batch import MicroBatch, Shares
 from slimerl.types.delta import DeltaPart
 
 TRAINER = "slimerl_megatron.trainer:MegatronTrainer"  # a TrainerRank, built from a TrainerSetup
+MTP_KEYS = "mtp_layer."  # how the keys of a trained multi-token prediction layer begin in a checkpoint
 CONVERTER = "slimerl_megatron.conversion:convert"  # exports the policy of a TrainerSetup, on one rank
 
 type Role = Literal["policy", "reference", "teacher", "critic"]

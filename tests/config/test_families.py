@@ -156,7 +156,6 @@ def test_int4_as_older_releases_of_compressed_tensors_saved_it():
         ({"model_type": "gemma4", "text_config": {"num_kv_shared_layers": 18}}, "share their keys"),
         ({"model_type": "olmo3"}, "YaRN"),
         ({"model_type": "smollm3"}, "SGLang has no model"),
-        ({"model_type": "mimo"}, "multi-token prediction, which is not trained"),
     ],
 )
 def test_a_model_that_is_left_out_is_refused_with_the_reason(config, reason):
@@ -171,7 +170,7 @@ def test_the_parameter_count_is_that_of_the_checkpoint(tiny_model, family):
     matrices = [
         x
         for name, x in tensors
-        if x.ndim > 1 and not re.search("visual|vision|multi_modal|conv1d|_bias", name)
+        if x.ndim > 1 and not re.search("visual|mtp|vision|multi_modal|conv1d|_bias", name)
     ]
     assert read_architecture(tiny_model(family)).parameters == sum(x.numel() for x in matrices)
 
@@ -206,7 +205,7 @@ def test_a_token_costs_two_flops_for_each_weight_that_it_passes(tiny_model, fami
         ("takes_transformer_engine", {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "phi3"}),
         (
             "has_draft_layer",
-            {"qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "glm4_moe_lite", "deepseek_v3"},
+            {"mimo", "qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "glm4_moe_lite", "deepseek_v3"},
         ),
         ("engine_ignores_window", {"mistral", "phi3"}),
         ("engine_misplaces_routes", {"minimax_m2", "nemotron_h"}),

@@ -161,7 +161,7 @@ def test_a_written_script_passes_its_own_check(tmp_path, family):
     flags = model_flags(model_args_script(model))
     check_model_args(flags, model)
     assert flags["num-query-groups"] == (str((tiny.SIZES | tiny.FAMILIES[family])["num_key_value_heads"]),)
-    assert ("add-qkv-bias" in flags) == (family in ("qwen2", "glm4", "glm4_moe", "gpt_oss"))
+    assert ("add-qkv-bias" in flags) == (family in ("qwen2", "mimo", "glm4", "glm4_moe", "gpt_oss"))
     assert ("num-experts" in flags) == bool(
         {"num_experts_per_tok", "top_k_experts"} & tiny.FAMILIES[family].keys()
     )

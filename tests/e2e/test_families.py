@@ -20,6 +20,7 @@ LORA = "--lora-rank 4 --lora-alpha 16"
         ("qwen3_5_moe", "--colocate"),
         ("qwen3_next", "--colocate --use-rollout-routing-replay"),
         ("glm4", ""),
+        ("mimo", "--enable-mtp-training"),
         ("glm4_moe", "--use-rollout-routing-replay"),
         ("glm4_moe_lite", f"{LORA} --lora-target-modules all-linear"),
         ("gpt_oss", "--colocate"),

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -15,7 +16,7 @@ from slimerl.algorithms.weight_delta import checksum, decode
 from slimerl.plan.process_settings import server_settings
 from slimerl.types.delta import DELTA_TENSOR
 from slimerl_sglang.delta_receiver import DeltaReceiver
-from testkit import tiny
+from testkit import mtp, tiny
 from testkit.deltas import delta_of, flat, nudged
 
 
@@ -139,12 +140,16 @@ def test_a_loader_that_needs_every_element_is_refused(prepare, refusal):
 
 @pytest.mark.e2e
 @pytest.mark.slow
-def test_the_loader_of_every_family_on_two_ranks(tiny_model):
+def test_the_loader_of_every_family_on_two_ranks(tiny_model, tmp_path):
     cases = [str(tiny_model(family)) for family in tiny.FAMILIES]
     cases.append(str(tiny_model("deepseek_v3", q_lora_rank=24)))
     cases.append(f"{tiny_model('qwen3_moe')} --ep-size 2")
     cases.append(f"{tiny_model('qwen3_moe')} --enable-dp-attention --dp-size 2")
-    used = {*tiny.FAMILIES, "deepseek_v2", "gemma3_causal", "gemma3_mm", "gemma4_mm"}
+    for family in ("glm4_moe", "glm4_moe_lite", "deepseek_v3", "qwen3_5_moe", "qwen3_next"):
+        cases.append(str(mtp.add_layer(shutil.copytree(tiny_model(family), tmp_path / family))))
+    drafts = ["mimo_mtp", "qwen3_5_mtp", "qwen3_next_mtp"]
+    drafts += ["glm4_moe_nextn", "glm4_moe_lite_nextn", "deepseek_nextn"]
+    used = {*tiny.FAMILIES, *drafts, "deepseek_v2", "gemma3_causal", "gemma3_mm", "gemma4_mm"}
     models = pkgutil.iter_modules([f"{find_spec('sglang').submodule_search_locations[0]}/srt/models"])
     unused = {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(each.name for each in models if each.name not in used)}
     result = subprocess.run(

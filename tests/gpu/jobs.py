@@ -43,6 +43,16 @@ TRITON = "--sglang-attention-backend triton"
 VISION = f"{TRITON} --sglang-mm-attention-backend triton_attn"
 MAMBA = "--sglang-max-mamba-cache-size 128"
 DELTA_NET = f"{VISION} {MAMBA}"
+EAGLE = (
+    "--sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3 --sglang-speculative-eagle-topk 1 "
+    "--sglang-speculative-num-draft-tokens 4 --sglang-attention-backend triton "
+    "--sglang-cuda-graph-bs-decode 16"
+)
+DRAFT_EXPERTS = {"moe_intermediate_size": 128, "n_routed_experts": 16, "n_shared_experts": 1, "n_group": 1}
+DRAFT_EXPERTS |= {"topk_group": 1, "num_experts_per_tok": 4}
+DRAFT_LATENT = {"hidden_size": 512}  # the least that SGLang takes for such a draft
+DRAFT_LATENT |= {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+DRAFT_LATENT |= {"v_head_dim": 128, "head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 16}
 LORA = "--lora-rank 16 --lora-alpha 64 --lr 1e-3 --use-kl-loss --kl-loss-type k2 --kl-loss-coef 0.01"
 
 

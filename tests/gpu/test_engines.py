@@ -3,14 +3,15 @@
 import re
 
 import pytest
-import torch
 import yaml
-from safetensors.torch import save_file
 
-from testkit import oracle, tiny
+from testkit import mtp, tiny
 from tests.e2e.harness import GAP, assert_in_step, dumped, dumping, grpo, trained
 from tests.e2e.judge import JUDGED, assert_judged_by
 from tests.gpu.jobs import (
+    DRAFT_EXPERTS,
+    DRAFT_LATENT,
+    EAGLE,
     ENGINE,
     LARGEST_FP8_GAP,
     LARGEST_GAP,
@@ -24,16 +25,6 @@ from tests.gpu.jobs import (
 pytestmark = MARKS
 
 JOB = f"--actor-num-gpus-per-node 1 --lr 1e-3 --update-weight-buffer-size 500000 {ENGINE}"
-EAGLE = (
-    "--sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3 --sglang-speculative-eagle-topk 1 "
-    "--sglang-speculative-num-draft-tokens 4 --sglang-attention-backend triton "
-    "--sglang-cuda-graph-bs-decode 16"
-)
-EXPERTS = {"moe_intermediate_size": 128, "n_routed_experts": 16, "n_shared_experts": 1, "n_group": 1}
-EXPERTS |= {"topk_group": 1, "num_experts_per_tok": 4}
-LATENT = {"hidden_size": 512}  # the least that SGLang takes for such a draft
-LATENT |= {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-LATENT |= {"v_head_dim": 128, "head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 16}
 
 
 @pytest.mark.parametrize(
@@ -87,22 +78,13 @@ def test_ngram_drafts(tmp_path):
     assert_in_step(trained(tmp_path / "run", f"{flags} --sglang-cuda-graph-bs-decode 16"), 3, LARGEST_GAP)
 
 
-def add_prediction_layer(folder):
-    """As releases store their multi-token prediction: one more layer, here a copy of the last."""
-    tensors = oracle.tensors(folder)
-    hidden = len(tensors["model.norm.weight"])
-    layer = {re.sub(r"^model.layers.1.", "", k): x.clone() for k, x in tensors.items() if "layers.1." in k}
-    layer |= {f"{name}.weight": torch.ones(hidden) for name in ("enorm", "hnorm", "shared_head.norm")}
-    layer["eh_proj.weight"] = 0.04 * torch.randn(hidden, 2 * hidden)
-    save_file(tensors | {f"model.layers.2.{k}": x for k, x in layer.items()}, folder / "model.safetensors")
-    tiny.edit_config(folder, num_nextn_predict_layers=1)
-
-
 @pytest.mark.parametrize(
-    ("family", "sizes"), [("glm4_moe", EXPERTS), ("deepseek_v3", EXPERTS | LATENT)], ids=["bf16", "fp8"]
+    ("family", "sizes"),
+    [("glm4_moe", DRAFT_EXPERTS), ("deepseek_v3", DRAFT_EXPERTS | DRAFT_LATENT)],
+    ids=["bf16", "fp8"],
 )
 def test_eagle_drafts_with_the_checkpoints_own_layer(tmp_path, family, sizes):
-    add_prediction_layer(checkpoint := tiny.model(tmp_path / "model", family, **SHAPE | sizes))
+    mtp.add_layer(checkpoint := tiny.model(tmp_path / "model", family, **SHAPE | sizes))
     if quantised := family == "deepseek_v3":
         tiny.quantise(checkpoint, (128, 128))
     run = trained(tmp_path / "run", f"{grpo(checkpoint, tmp_path)} {JOB} --colocate {EAGLE}")

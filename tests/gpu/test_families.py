@@ -23,6 +23,7 @@ pytestmark = MARKS
 GEMMA = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
 JOBS = {
     "qwen2.5-7B": ({}, ""),
+    "mimo-7B": ({}, ""),
     "qwen3-vl-2B": ({}, VISION),
     "qwen3.5-0.8B": ({"full_attention_interval": 2}, DELTA_NET),
     "qwen3.5-35B-A3B": ({"full_attention_interval": 2, "num_experts": 16}, DELTA_NET),

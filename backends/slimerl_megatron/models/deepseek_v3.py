@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slimerl.config.architecture import Architecture, Latent, Quirks, SigmoidRouting
+from slimerl.config.architecture import Architecture, Latent, MtpLayer, Quirks, SigmoidRouting
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama, qwen3_5_moe, qwen3_moe
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, Weight, in_layer, renamed, require
@@ -47,6 +47,7 @@ def with_experts(model: Architecture, config: ConfigJson) -> Architecture:
         expert_ffn=config["moe_intermediate_size"],
         sigmoid_routing=routing,
         shared_ffn=config["moe_intermediate_size"] * shared_experts,
+        mtp=_mtp_layer(model, count=config.get("num_nextn_predict_layers")),
         untrained=(f"model.layers.{model.layers}.",),  # multi-token prediction
     )
 
@@ -62,6 +63,23 @@ def read_routing(config: ConfigJson) -> SigmoidRouting:
     if remainder or per_group < 2 or routing.chosen_groups > routing.groups:
         raise UsageError(f"config.json: n_group and topk_group do not fit {experts} n_routed_experts")
     return routing
+
+
+def _mtp_layer(model: Architecture, count: int | None) -> MtpLayer | None:
+    """Describe the multi-token prediction layer, which is stored as one more layer of experts."""
+    if not count:
+        return None
+    return MtpLayer(
+        spec=replace(model.layer_specs[-1], mlp="experts"),
+        count=count,
+        prefix=f"model.layers.{model.layers}.",
+        embedding_norm="enorm",
+        hidden_norm="hnorm",
+        projection="eh_proj",
+        final_norm="shared_head.norm",
+        embedding_copy="embed_tokens",
+        head_copy="shared_head.head",
+    )
 
 
 def _row(megatron: str, sharding: Sharding, name: str, unit: str = "") -> Weight:

@@ -46,6 +46,7 @@ class Family:
     describe: Callable[[ConfigJson], Architecture]
     weights: tuple[Weight, ...]
     exported: tuple[Weight, ...] = ()  # in an export, these replace the rows of the same parameters
+    stand_in_class: str = ""  # transformers' class that computes the same, if it lacks `model_class`
     unread_text_fields: tuple[str, ...] = ()  # of text_config; both libraries read them at the top level
     ties_by_default: bool = False  # if the top level of config.json lacks tie_word_embeddings
     quirks: Quirks = field(default_factory=Quirks)

@@ -11,7 +11,6 @@ BY_MODEL_TYPE = {
     "deepseek_v32": SPARSE_ATTENTION,
     "olmo3": "transformers applies its YaRN to all layers and SGLang only to the full ones, so they differ",
     "smollm3": "SGLang has no model of its own for it",
-    "mimo": "it is made for multi-token prediction, which is not trained",
 }
 # These mark a variant of a model_type that may itself be supported.
 BY_FIELD = {

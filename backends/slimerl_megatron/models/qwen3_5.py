@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from slimerl.config.architecture import Architecture, DeltaNet, LayerSpec, Quirks, Vision
+from slimerl.config.architecture import Architecture, DeltaNet, LayerSpec, MtpLayer, Quirks, Vision
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama, qwen3
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, Weight, in_layer, renamed, require
@@ -46,7 +46,25 @@ def describe(config: ConfigJson, **layer: Any) -> Architecture:
         output_gate=True,
         zero_centred_norms=True,
         vision=read_vision(config),
+        mtp=_mtp_layer(config, LayerSpec("attention", **layer)),
         untrained=(TOWER, "mtp."),
+    )
+
+
+def _mtp_layer(config: ConfigJson, spec: LayerSpec) -> MtpLayer | None:
+    """Describe the multi-token prediction layer. Qwen3-Next has one that its config does not mention."""
+    count = config.get("mtp_num_hidden_layers", 1)
+    if not count or config.get("mtp_use_dedicated_embeddings"):  # SGLang cannot draft with such embeddings
+        return None
+    return MtpLayer(
+        spec=spec,
+        count=count,
+        prefix="mtp.",
+        block="layers.0.",
+        embedding_norm="pre_fc_norm_embedding",
+        hidden_norm="pre_fc_norm_hidden",
+        projection="fc",
+        final_norm="norm",
     )
 
 

@@ -15,7 +15,8 @@ from slimerl_megatron.device import synchronize
 from slimerl_megatron.update_weight.buckets import Buckets, FlatBuckets, PortionBuckets
 from slimerl_megatron.update_weight.rounding import round_unbiased
 
-PROJECTION = re.compile(r"(_proj|_proj_with_mqa|\.w[123])\.weight$")  # w1 to w3 are MiniMax-M2's experts
+# w1 to w3 are MiniMax-M2's experts. A draft's eh_proj or input_proj is never quantised.
+PROJECTION = re.compile(r"((?<!\.eh)(?<!\.input)_proj|_proj_with_mqa|\.w[123])\.weight$")
 SCALES = "_scale_inv"  # despite that name, a block is multiplied by its scale
 LARGEST = torch.finfo(torch.float8_e4m3fn).max
 

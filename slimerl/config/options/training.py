@@ -24,6 +24,11 @@ class ModelOptions(Options):
     """Copy the policy into the reference after every this many rollouts."""
     train_vision_tower: Annotated[bool, Reader.TRAINER] = False
     """Train the image encoder too. It is frozen otherwise."""
+    enable_mtp_training: Annotated[bool, Reader.TRAINER] = False
+    """Also train the checkpoint's multi-token prediction layer, and send it to the engines that draft with
+    it. The policy's update stays the same."""
+    mtp_loss_scaling_factor: Annotated[PositiveFloat, Reader.TRAINER] = 0.2
+    """Multiplies the multi-token prediction layer's cross-entropy."""
     transformer_impl: Annotated[Literal["local", "transformer_engine"], Reader.TRAINER] = "local"
     """Whose linear layers to use. transformer_engine needs slimerl[te] and a GPU."""
     attention_backend: Annotated[Literal["fused", "flex"] | None, Reader.TRAINER | Reader.GPU] = None

@@ -43,6 +43,8 @@ DROPPED = (  # of the kept sections
     "ref_load",
     "ref_update_interval",
     "train_vision_tower",
+    "enable_mtp_training",
+    "mtp_loss_scaling_factor",
     "hidden_dropout",
     "rollout_external_engine_addrs",
     "sglang_config",
@@ -113,6 +115,7 @@ def left_out(plan: Plan) -> list[str]:
         "the reference": trainer and trainer.reference,
         "the critic": trainer and trainer.critic,
         "the teacher": trainer and trainer.teacher,
+        "the MTP layer": trainer and trainer.mtp,
         "images": trainer and trainer.vision_tower,
         "small errors of the gradient, which --fp8-format hides": trainer and trainer.fp8,
         "external engines, whose weights must stay": any(engine.address for engine in engines),
@@ -158,6 +161,7 @@ def _trainer(trainer: TrainerPlan, small: SmallModel) -> TrainerPlan:
         reference=False,
         critic=False,
         teacher=False,
+        mtp=False,
         max_logprob_gap=None,  # the doctor judges each engine itself
     )
 
@@ -173,7 +177,9 @@ def _generation(plan: Plan) -> GenerationPlan | None:
     )
     if not engines:
         return None
-    return replace(plan.generation, engines=engines, probe_weights=True, remote_teacher=False)
+    return replace(
+        plan.generation, engines=engines, probe_weights=True, remote_teacher=False, updates_drafts=False
+    )
 
 
 def _server_flags(flags: Flags) -> Flags:
