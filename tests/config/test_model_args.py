@@ -48,6 +48,7 @@ FROM_SLIME = {  # and the launch script of slime's whose config.json gives each
     "qwen3.5-9B": "qwen3.5-9B",
     "qwen3.5-27B": "qwen3.5-27B",
     "qwen3.5-35B-A3B": "qwen36_35b",
+    "mimo-7B": "run-mimo",
     "glm4-9B": "glm4_9B",
     "glm4.5-355B-A32B": "355B",
     "glm4.7-30B-A3B": "run-glm4.7-30B-A3B.sh",
