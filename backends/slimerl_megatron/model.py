@@ -105,7 +105,7 @@ def build_model(
 
 
 def add_mtp_layer(network: GPTModel, model: Architecture, plan: TrainerPlan) -> None:
-    """Give the last stage the multi-token prediction layer. Its router replays nothing."""
+    """Give the last stage the multi-token prediction layer."""
     assert model.mtp
     block = TransformerLayer(
         network.config,
@@ -116,6 +116,7 @@ def add_mtp_layer(network: GPTModel, model: Architecture, plan: TrainerPlan) -> 
     )
     if model.mtp.spec.mlp == "experts":
         block.mlp.token_dispatcher = dispatcher_for(block.mlp)
+        block.mlp.router.router_replay = None  # only the policy's routes are recorded
     if plan.fp8:
         use_fp8(block, plan.fp8)
     network.mtp_layer = MultiTokenPredictor(model.mtp, block)
