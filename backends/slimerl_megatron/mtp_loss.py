@@ -61,8 +61,9 @@ class MtpLoss:
         output = all_tokens(output, network)
 
         # A sample's second token has no state before its predecessor, so the layer never predicts it.
-        weights = np.repeat([sequence.weight for sequence in batch.sequences], batch.lengths)
-        weights = upload((weights * (batch.tree.positions[batch.nodes] > 0)).astype(np.float32), batch.device)
+        by_token = np.repeat([sequence.weight for sequence in batch.sequences], batch.lengths)
+        by_token[batch.tree.positions[batch.nodes] == 0] = 0
+        weights = upload(by_token.astype(np.float32), batch.device)
         of_log_probs = -self.scale * weights[batch.mine]
 
         def gradients(chunk: slice, log_probs: Tensor, entropy: Tensor) -> TokenGradients:

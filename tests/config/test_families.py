@@ -182,7 +182,7 @@ def test_a_token_costs_two_flops_for_each_weight_that_it_passes(tiny_model, fami
     products = 0
     for name, tensor in oracle.tensors(tiny_model(family)).items():
         if tensor.ndim > 1 and not re.search(
-            r"visual|vision|modal|conv1d|_bias|embed|lm_head|gate\.|router", name
+            r"visual|mtp|vision|modal|conv1d|_bias|embed|lm_head|gate\.|router", name
         ):
             products += tensor.numel() * (
                 model.experts_per_token / model.experts if ".experts." in name else 1

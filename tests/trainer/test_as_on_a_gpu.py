@@ -38,6 +38,7 @@ def _in_bf16(setup, rollouts):
         ("qwen3", "--lora-rank 4"),
         ("qwen3_5_moe", ""),
         ("glm4", ""),
+        ("mimo", "--enable-mtp-training"),
         ("glm4_moe_lite", ""),
         ("gpt_oss", ""),
         ("gemma4", ""),
