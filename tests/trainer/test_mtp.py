@@ -1,7 +1,9 @@
 """The multi-token prediction layer trains as a plain reference does, and the policy as if it had none."""
 
 import functools
+import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,3 +122,27 @@ def test_a_head_start_scales_the_layers_gradient_too(with_layer):
     assert step["perf/head_start_groups"] == 2
     assert step["train/mtp_loss"] == pytest.approx(reference(model).losses[0], rel=1e-4)
     assert step["train/mtp_grad_norm"] == pytest.approx(reference(model).norms[0], rel=1e-4)
+
+
+def sent_tensors(setup):
+    from slimerl_megatron.trainer import MegatronTrainer
+
+    buckets = MegatronTrainer(setup).sender.gathered
+    sent = {}
+    for bucket in range(buckets.count):
+        buckets.gather(bucket)
+        sent |= {name: (x.dtype, x.shape) for name, x in buckets.tensors(bucket).items()}
+    return sent
+
+
+@pytest.mark.parametrize("updates_drafts", [True, slow(False)])
+def test_an_update_in_fp8_has_the_layer_as_a_release_stores_it(with_layer, tmp_path, updates_drafts):
+    model = shutil.copytree(with_layer("deepseek_v3"), tmp_path / "model")
+    tiny.quantise(model, (128, 128))
+    setup = ranks.set_up(model, MTP, 1)
+    generation = SimpleNamespace(fp8=True, updates_drafts=updates_drafts)
+    sent = ranks.on_ranks(1, sent_tensors, replace(setup, plan=replace(setup.plan, generation=generation)))
+    prefix = "model.layers.2."
+    left_out = (f"{prefix}embed_tokens", f"{prefix}shared_head.head") if updates_drafts else prefix
+    stored = oracle.tensors(model).items()
+    assert sent == {name: (x.dtype, x.shape) for name, x in stored if not name.startswith(left_out)}
