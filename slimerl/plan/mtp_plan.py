@@ -26,7 +26,9 @@ def trains_mtp(mode: Mode) -> bool:
     if not layer and mode.model.quirks.has_draft_layer:
         raise UsageError(f"{FLAG}: by its config.json, this model has no multi-token prediction layer")
     if not layer:
-        raise UsageError(f"{FLAG}: SGLang drafts with no multi-token prediction layer of {mode.model.family}")
+        raise UsageError(
+            f"{FLAG}: {mode.model.family} has no multi-token prediction layer that slimerl trains"
+        )
     if layer.count != 1:
         raise UsageError(f"{FLAG} trains one layer, as SGLang drafts with one; config.json has {layer.count}")
     if config.data.multimodal_keys and config.batch.num_rollout != 0:

@@ -25,7 +25,7 @@ def test_only_a_trained_layer_is_sent_and_only_to_engines_that_draft(flags, upda
 @pytest.mark.parametrize(
     ("family", "flags", "refusal"),
     [
-        ("minimax_m2", "", "SGLang drafts with no multi-token prediction layer of minimax_m2"),
+        ("minimax_m2", "", "minimax_m2 has no multi-token prediction layer that slimerl trains"),
         ("deepseek_v3", "", "by its config.json, this model has no multi-token prediction layer"),
         ("mimo", "--mtp-num-layers 2", "--mtp-num-layers 2, but config.json has 1"),
         ("mimo", "--lora-rank 4", "--lora-rank.*--enable-mtp-training"),
