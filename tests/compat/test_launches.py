@@ -15,7 +15,6 @@ from slimerl.launch import preview
 LAUNCHES = Path(__file__).parents[3] / "shared/data/slime-launches.jsonl"
 REFUSED = {  # by a part of the script's name
     "glm5": "sparse attention",
-    "mimo|run-glm4.7-30B": "multi-token prediction",
     "mooncake": "prefill split",
 }
 
