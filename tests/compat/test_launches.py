@@ -15,6 +15,7 @@ from slimerl.launch import preview
 LAUNCHES = Path(__file__).parents[3] / "shared/data/slime-launches.jsonl"
 REFUSED = {  # by a part of the script's name
     "glm5": "sparse attention",
+    r"run-glm4.7-30B-A3B\.sh": "need a multiple of 16",  # it asks for PP 2 x EP 8 on 8 GPUs
     "mooncake": "prefill split",
 }
 
