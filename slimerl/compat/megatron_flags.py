@@ -3,9 +3,15 @@
 from slimerl.compat.rules import BuiltIn, Differs, LayerCode, Ours, Refused, Renamed, Rows, Unneeded
 
 SPECS = LayerCode(
-    known=tuple(
-        f"slime_plugins.models.{name}"
-        for name in ("gemma4", "glm4", "gpt_oss", "minimax_m2", "qwen3_5", "qwen3_5_vl", "qwen3_next")
+    known=(
+        "slime_plugins.models.gemma4",
+        "slime_plugins.models.glm4",
+        "slime_plugins.models.gpt_oss",
+        "slime_plugins.models.minimax_m2",
+        "slime_plugins.models.nemotron_h",
+        "slime_plugins.models.qwen3_5",
+        "slime_plugins.models.qwen3_5_vl",
+        "slime_plugins.models.qwen3_next",
     ),
     refused={
         "slime_plugins.models.glm5.glm5": "it builds sparse attention, which the trainer does not compute"
@@ -56,6 +62,7 @@ TRAINING: Rows = {
         "no-bias-gelu-fusion",
         "no-bias-swiglu-fusion",
         "no-persist-layer-norm",
+        "use-fused-weighted-squared-relu",
         "cross-entropy-loss-fusion",
         "cross-entropy-fusion-impl",
     ): Unneeded("the trainer chooses its own kernels"),

@@ -13,10 +13,14 @@ from slimerl.compat.flags import parse
 from slimerl.launch import preview
 
 LAUNCHES = Path(__file__).parents[3] / "shared/data/slime-launches.jsonl"
+TOO_FEW_GPUS = "scripts/run-glm4.7-30B-A3B.sh"
 REFUSED = {  # by a part of the script's name
     "glm5": "sparse attention",
     r"run-glm4.7-30B-A3B\.sh": "need a multiple of 16",  # it asks for PP 2 x EP 8 on 8 GPUs
     "mooncake": "prefill split",
+    # It asks for PP 2 and EP 8 on 8 GPUs. slime hands those to Megatron's initialize_model_parallel, which
+    # raises too. With the second node that it needs, it passes.
+    TOO_FEW_GPUS: "need a multiple of 16",
 }
 
 
@@ -35,8 +39,11 @@ def test_each_passes_or_is_refused_by_name(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path / str(number))
         sys.modules.pop("stub", None)
         cause = next((why for names, why in REFUSED.items() if re.search(names, job["script"])), None)
+        flags = [*job["flags"], "--dry-run", "--device", "cuda"]
         with pytest.raises(slimerl.UsageError, match=cause) if cause else contextlib.nullcontext():
-            slimerl.train([*job["flags"], "--dry-run", "--device", "cuda"], asynchronous=job["asynchronous"])
+            slimerl.train(flags, asynchronous=job["asynchronous"])
+        if job["script"] == TOO_FEW_GPUS:
+            slimerl.train([*flags, "--actor-num-nodes", "2"])
     check(server_flags)
 
 

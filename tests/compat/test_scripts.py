@@ -24,11 +24,20 @@ GPT_OSS = """--spec slime_plugins.models.gpt_oss get_gpt_oss_spec --quick-geglu 
 --activation-func-clamp-value 7.0 --softmax-type learnable --window-size 128,0 --window-attn-skip-freq 2
 --use-rope-scaling --rope-scaling-factor 10 --tokenizer-type HuggingFaceTokenizer --use-mcore-models
 --no-bias-gelu-fusion --no-bias-dropout-fusion"""
+GEMMA_4 = """--spec slime_plugins.models.gemma4 get_gemma4_spec --ffn-hidden-size 2112 --num-query-groups 8
+--kv-channels 256 --rotary-base 10000 --rotary-percent 1.0 --qk-layernorm --moe-router-score-function softmax
+--moe-router-load-balancing-type none --loss-mask-type gemma4 --rollout-num-gpus-per-engine 8"""
+NEMOTRON = """--spec slime_plugins.models.nemotron_h get_nemotron_h_spec --is-hybrid-model --squared-relu
+--position-embedding-type none --mamba-num-heads 128 --moe-latent-size 1024 --ffn-hidden-size 2688
+--moe-router-enable-expert-bias --init-method-std 0.014 --use-fused-weighted-squared-relu"""
+TP_PP_EP = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --expert-model-parallel-size 2"
 
 # For each kind of script: its model, its flags, and words of the Plan that it must get.
 JOBS = {
     "uneven stages": ("glm4.7-30B-A3B", f"{RL} --pipeline-model-parallel-size 4", "12 + 12 + 12 + 11 layers"),
     "gpt-oss": ("gpt-oss-20B", f"{RL} {GPT_OSS} --pipeline-model-parallel-size 2 --seq-length 1536", "PP 2"),
+    "Gemma 4": ("gemma4-26B-A4B", f"{RL} {GEMMA_4} {TP_PP_EP}", "TP 2, PP 2, CP 1, EP 2"),
+    "Nemotron 3": ("nemotron3-super-120B-A12B", f"{SFT} {NEMOTRON} {TP_PP_EP}", "TP 2, PP 2, CP 1, EP 2"),
     "a length of its own": ("qwen3-4B", f"{RL} --seq-length 32768 --max-position-embeddings 32768", "DP 8"),
     "RL on images": ("qwen3-vl-2B", f"{RL} {IMAGES} --tensor-model-parallel-size 4", "TP 4"),
     "SFT on images": ("qwen3-vl-2B", f"{SFT} {IMAGES} --rotary-base 10 --rotary-base 5000000", "DP 8"),

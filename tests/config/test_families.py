@@ -179,21 +179,15 @@ def test_the_parameter_count_is_that_of_the_checkpoint(tiny_model, family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_token_costs_two_flops_for_each_weight_that_it_passes(tiny_model, family):
     model = read_architecture(tiny_model(family))
+    uncounted = r"visual|mtp|vision|modal|conv1d|_bias|embed|lm_head|gate\.|router"
+    delta_state = tiny.DELTA_NET["linear_key_head_dim"] * tiny.DELTA_NET["linear_value_head_dim"]
     products = 0
     for name, tensor in oracle.tensors(tiny_model(family)).items():
-        if tensor.ndim > 1 and not re.search(
-            r"visual|mtp|vision|modal|conv1d|_bias|embed|lm_head|gate\.|router", name
-        ):
-            products += tensor.numel() * (
-                model.experts_per_token / model.experts if ".experts." in name else 1
-            )
+        if tensor.ndim > 1 and not re.search(uncounted, name):
+            share = model.experts_per_token / model.experts if ".experts." in name else 1
+            products += share * tensor.numel()
         if name.endswith("linear_attn.A_log"):  # each head reads its state twice, and writes it
-            products += (
-                3
-                * len(tensor)
-                * tiny.DELTA_NET["linear_key_head_dim"]
-                * tiny.DELTA_NET["linear_value_head_dim"]
-            )
+            products += 3 * len(tensor) * delta_state
         if name.endswith("mixer.A_log"):  # Mamba-2 reads it once
             products += 2 * len(tensor) * tiny.MAMBA["ssm_state_size"] * tiny.MAMBA["mamba_head_dim"]
     assert model.forward_flops(tokens=1, attended=0, loss_tokens=0) == pytest.approx(2 * products)
