@@ -49,6 +49,12 @@ def test_a_released_model_shrinks_and_keeps_its_kernels(tmp_path, name):
         assert getattr(model, kept) == getattr(plan.model, kept)
 
 
+def test_a_small_nemotron_needs_no_kernels_from_the_hub(tmp_path):
+    job = released.config_only(tmp_path / "job", "nemotron-h-8B", use_mamba_kernels=True)
+    _, small, _ = trial_of(job, ONE_NODE, tmp_path, H100S)
+    assert (small.config["use_mamba_kernels"], small.config["hybrid_override_pattern"]) == (False, "M*-")
+
+
 def test_the_sweep_has_every_family_that_is_no_plain_llama():
     tried = {family for family, _ in released.MODELS.values()}
     assert FAMILIES.keys() - tried == {"llama", "mistral", "kimi_k2"}

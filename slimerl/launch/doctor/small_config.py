@@ -80,6 +80,8 @@ def _narrow(config: ConfigJson, plan: Plan, parallel: ParallelOptions) -> Config
     text["vocab_size"] = VOCAB + model.vocab % 128  # so TP pads it if it pads the job's
     if not model.latent:
         text["head_dim"] = model.in_windowed_layers.head_dim
+    if model.mamba:  # transformers builds the model, and would fetch kernels from the Hub
+        text["use_mamba_kernels"] = False
     if text.get("q_lora_rank"):
         text["q_lora_rank"] = _smaller(text["q_lora_rank"], least=HIDDEN, multiple=HIDDEN)
 
