@@ -18,11 +18,16 @@ from testkit import ranks
 ONE_GPU = "--device cuda --actor-num-gpus-per-node 1"
 
 
+def hide_transformer_engine() -> None:
+    """Make this process like a default install. Call it before anything imports Megatron."""
+    sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+
+
 class Slimerl:
     """Runs the product's own trainer and rank, without Ray between them."""
 
     def __init__(self, model: Path, flags: str = "") -> None:
-        sys.modules["transformer_engine"] = None  # type: ignore[assignment]  # as in a default install
+        hide_transformer_engine()
         from slimerl_megatron.trainer import MegatronTrainer
 
         _form_group_of_one()

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from benchmarks import training
-from benchmarks.contenders import Slimerl
+from benchmarks.contenders import Slimerl, hide_transformer_engine
 from benchmarks.workloads import RESULTS, GroupLengths, samples_of
 from slimerl.config.architecture import Architecture
 from slimerl.config.hub import read_architecture
@@ -73,6 +73,7 @@ CUTS = {
 def measure(name: str) -> training.Results:
     """Time one update of the model. The same batch runs once before, so that nothing is left to compile."""
     cut = CUTS[name]
+    hide_transformer_engine()  # transformers, which writes the model, imports Megatron too
     with tempfile.TemporaryDirectory() as folder:
         whole = read_architecture(released.config_only(Path(folder) / "whole", name))
         share = min(cut.layers / whole.layers, MOST_EMBEDDINGS / whole.embeddings)
