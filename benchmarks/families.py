@@ -73,7 +73,7 @@ CUTS = {
 def measure(name: str) -> training.Results:
     """Time one update of the model. The same batch runs once before, so that nothing is left to compile."""
     cut = CUTS[name]
-    hide_transformer_engine()  # transformers, which writes the model, imports Megatron too
+    hide_transformer_engine()  # transformers, which writes the model, may import Megatron
     with tempfile.TemporaryDirectory() as folder:
         whole = read_architecture(released.config_only(Path(folder) / "whole", name))
         share = min(cut.layers / whole.layers, MOST_EMBEDDINGS / whole.embeddings)

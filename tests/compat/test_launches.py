@@ -16,7 +16,6 @@ LAUNCHES = Path(__file__).parents[3] / "shared/data/slime-launches.jsonl"
 TOO_FEW_GPUS = "scripts/run-glm4.7-30B-A3B.sh"
 REFUSED = {  # by a part of the script's name
     "glm5": "sparse attention",
-    r"run-glm4.7-30B-A3B\.sh": "need a multiple of 16",  # it asks for PP 2 x EP 8 on 8 GPUs
     "mooncake": "prefill split",
     # It asks for PP 2 and EP 8 on 8 GPUs. slime hands those to Megatron's initialize_model_parallel, which
     # raises too. With the second node that it needs, it passes.
