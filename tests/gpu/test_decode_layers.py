@@ -19,7 +19,7 @@ BF16_SLACK = 1.1  # the engine's prefill is SGLang's, and rounds in other places
 
 @pytest.mark.parametrize(("hidden", "width"), [(2048, 6144), (960, 2560)])
 def test_norms_and_products_in_a_graph(hidden, width):
-    for rows in (1, 19, 64):
+    for rows in (1, 19, 64, 112):
         assert max(few_rows.mlp(rows, hidden, width, "cuda")) < BF16_ERROR
 
 

@@ -76,7 +76,7 @@ def prefill_tiles_for(size: int) -> Tiles:
 
 def merged_at_once(requests: int, value_dim: int) -> int:
     """Return how many pieces a program merges at a time. Few requests have many pieces each."""
-    return 64 if requests <= 16 and value_dim <= 128 else 8
+    return 64 if requests <= 2 and value_dim <= 128 else 8
 
 
 def narrow_leads(requests: int) -> bool:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from slimerl_sglang.decode.layers import run_layers
 
-MOST_ROWS = 64  # with more, cuBLAS's products are faster than ours
+MOST_ROWS = 128  # with more, cuBLAS's products are faster than ours
+LARGEST_HIDDEN = 4096  # the gain shrinks as the weights grow
 MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 ROPES = ("RotaryEmbedding", "Llama3RotaryEmbedding", "YaRNScalingRotaryEmbedding")  # only their tables differ
 HEAD_DIMS = (64, 128)
@@ -69,8 +70,9 @@ def _model_fits(model: Any) -> bool:
     attention = layer.self_attn
     rope = attention.rotary_emb
     plain_rope = type(rope).__name__ in ROPES and rope.is_neox_style and rope.rotary_dim == attention.head_dim
-    aligned = all(size % 16 == 0 for size in layer.mlp.down_proj.weight.shape)
-    return plain_rope and aligned and attention.head_dim in HEAD_DIMS and attention.o_proj.bias is None
+    hidden, width = layer.mlp.down_proj.weight.shape
+    sizes_fit = hidden <= LARGEST_HIDDEN and hidden % 16 == 0 and width % 16 == 0
+    return plain_rope and sizes_fit and attention.head_dim in HEAD_DIMS and attention.o_proj.bias is None
 
 
 def _cache_fits(pool: Any) -> bool:

@@ -21,6 +21,7 @@ SHORTEST = 64  # tokens; a shorter common run is not worth sharing
 NARROW = 16  # rows: the fewest that the tensor cores take. Wider pieces have a kernel launch of their own
 BLOCK = 64  # a prefix is cut at multiples of this many keys
 PROGRAMS = 2048  # a step's keys are divided among this many programs, over all key-value heads
+FEW_REQUESTS = 16  # these get half the programs, or the pieces would be too short to pay for their start
 # A piece's fields: first row, rows, first key, keys, and how many pieces and how many keys precede it.
 FIELDS = tl.constexpr(6)
 NARROW_TABLE = 0
@@ -48,7 +49,8 @@ def find_pieces(
     Request i has the keys in slots[indptr[i] : indptr[i + 1]].
     """
     cuts = min(max(4096 // requests, 4), 64)  # the most parts that the longest request's keys are cut into
-    target = PROGRAMS // kv_heads
+    programs = PROGRAMS // 2 if requests <= FEW_REQUESTS else PROGRAMS
+    target = programs // kv_heads
     deepest = cuts + LEVELS
     tiles = triton.cdiv(per_kv, rows)
     capacity = triton.cdiv(requests * tiles * deepest, 16) * 16  # aligned, or Triton would compile again

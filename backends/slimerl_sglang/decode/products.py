@@ -15,7 +15,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from slimerl_sglang.decode.overlap import overlaps, prefetch
 
+PROGRAMS = 132  # the inputs are split until there are about this many: one for each multiprocessor
 MOST_SPLITS = 8
+FETCHED_BYTES = 4 << 20  # of the weight, before the rows are ready. More would slow the kernels that run
+LAST_BYTES = 12 << 20  # the next kernel starts when this much of the weight is left to read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,17 +26,21 @@ class Tiles:
     """How a product divides its work."""
 
     rows: int
-    outputs: int = 64
-    inputs: int = 128
-    stages: int = 4
-    programs: int = 132  # the inputs are split until there are about this many
-    fetched: int = 8 << 20  # the bytes of the weight that are fetched before the rows are ready
-    left: int = 12 << 20  # the next kernel starts when this many bytes of the weight are left to read
+    outputs: int
+    inputs: int
+    stages: int
 
 
 def tiles_for(rows: int, gated: bool) -> Tiles:
-    """Return the tiles of a product of this many rows."""
-    return Tiles(rows=min(max(triton.next_power_of_2(rows), 16), 64))
+    """Return the tiles that are fastest on an H200."""
+    height = min(max(triton.next_power_of_2(rows), 16), 128)
+    if gated and height <= 32:
+        return Tiles(rows=height, outputs=64, inputs=128, stages=3)
+    if gated:
+        return Tiles(rows=height, outputs=128, inputs=64, stages=6)
+    if height <= 64:
+        return Tiles(rows=height, outputs=64, inputs=128, stages=6 if height == 16 else 5)
+    return Tiles(rows=height, outputs=64, inputs=64, stages=6)
 
 
 def partial_products(x: Tensor, weight: Tensor) -> Tensor:
@@ -42,7 +49,7 @@ def partial_products(x: Tensor, weight: Tensor) -> Tensor:
     outputs, inputs = weight.shape
     tiles = tiles_for(rows, gated=False)
     unsplit = triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.outputs)
-    splits = min(max(tiles.programs // unsplit, 1), triton.cdiv(inputs, tiles.inputs), MOST_SPLITS)
+    splits = min(max(PROGRAMS // unsplit, 1), triton.cdiv(inputs, tiles.inputs), MOST_SPLITS)
     parts = x.new_empty(splits, rows, outputs, dtype=torch.float32)
     _launch(x, weight, parts, tiles=tiles, splits=splits, gated=False)
     return parts
@@ -59,7 +66,7 @@ def _launch(x: Tensor, weight: Tensor, output: Tensor, tiles: Tiles, splits: int
     rows = len(x)
     outputs, inputs = weight.shape
     bytes_an_input = outputs * weight.itemsize
-    fetched_inputs = min(tiles.fetched // bytes_an_input, inputs)
+    fetched_inputs = min(FETCHED_BYTES // bytes_an_input, inputs)
     overlap = overlaps(x.device)
     _multiply[triton.cdiv(rows, tiles.rows), splits, triton.cdiv(outputs, tiles.outputs)](
         x=x,
@@ -69,7 +76,7 @@ def _launch(x: Tensor, weight: Tensor, output: Tensor, tiles: Tiles, splits: int
         outputs=outputs,
         inputs=inputs,
         run=fetched_inputs // (2 * splits) // 16 * 16,
-        signal=inputs - tiles.left // bytes_an_input,
+        signal=inputs - LAST_BYTES // bytes_an_input,
         height=tiles.rows,
         width=tiles.outputs,
         depth=tiles.inputs,
