@@ -27,8 +27,10 @@ LORA = "--lora-rank 4 --lora-alpha 16"
     ],
 )
 def test_an_engine_that_starts_from_dummy_weights(tiny_model, tmp_path, family, flags):
-    job = f"{grpo(tiny_model(family), tmp_path, 2)} {ONE_UNIT_A_BUCKET} {flags}"
-    assert_in_step(run := trained(tmp_path, job), 2)
+    model = shutil.copytree(tiny_model(family), tmp_path / "model")
+    tiny.edit_config(model, dtype="bfloat16")  # as released; a CPU still computes in fp32
+    job = f"{grpo(model, tmp_path, 2)} {ONE_UNIT_A_BUCKET} {flags}"
+    assert_in_step(run := trained(tmp_path / "run", job), 2)
     assert min(run.series("rollout/prefix_cache_hit_rate")) > 0.9  # each prompt is prefilled once
 
 
