@@ -11,7 +11,7 @@ from torch import Tensor
 
 from slimerl_sglang.decode.layers import run_layers
 
-MOST_ROWS = 128  # with more, cuBLAS's products are faster than ours
+MOST_ROWS = 128  # with more, cuBLAS's products are as fast as ours, or faster
 LARGEST_HIDDEN = 4096  # the gain shrinks as the weights grow
 MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Phi3ForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 ROPES = ("RotaryEmbedding", "Llama3RotaryEmbedding", "YaRNScalingRotaryEmbedding")  # only their tables differ
