@@ -10,6 +10,7 @@ from slimerl.plan.engine_split import EngineSplit
 from slimerl.plan.memory import BF16, FP8, FP32
 
 LAYER_SECONDS = 41e-6  # fitted: a layer's small kernels under a CUDA graph, and the gaps between them
+HOST_SECONDS = 1.6e-3  # measured: the host launches a step and reads its result while the GPU runs another
 ROUTING_SECONDS = 30e-6  # assumed: the further kernels of a layer with experts
 DELTA_NET_SECONDS = 15e-6  # assumed: those of a delta net or of Mamba-2
 NARROW_EXPERT = 64  # assumed: a rank's slice of an expert that has so many units runs at half speed
@@ -52,13 +53,14 @@ class EngineCost:
 
     def decode_seconds(self, load: Load) -> float:
         """Time one step."""
-        return (
+        on_the_device = (
             self._fixed_seconds
             + self._product_seconds(load)
             + self._expert_seconds(load.engine_requests)
             + self._attention_seconds(load)
             + self._traffic_seconds(load.requests, load.engine_requests)
         )
+        return max(on_the_device, HOST_SECONDS)
 
     def prefill_seconds(self, prompts: int, length: int) -> float:
         """Time the prefill of so many prompts, which are spread over the DP ranks."""
