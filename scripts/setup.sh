@@ -39,7 +39,8 @@ if ! is_312 .venv/bin/python; then
       true
   fi
   python=$(find_python) || { echo "error: cannot find or get Python 3.12; install it and run this again" >&2; exit 1; }
-  "$uv" venv --quiet --clear --python "$python" .venv
+  # --seed adds pip. Without it, `pip install` in the activated .venv would install into another Python.
+  "$uv" venv --quiet --clear --seed --python "$python" .venv
 fi
 
 echo "Installing the pinned packages into .venv (9 GB, a few minutes)"
