@@ -24,7 +24,8 @@ def split_flags(argv: Sequence[str]) -> Flags:
             flags.pop(name, None)  # a repeat moves to the end, since the order decides between --x and --no-x
             flags[name] = (value,) if equals else ()
         elif name is None:
-            raise UsageError(f"expected a flag, but got {word!r}")
+            hint = f"; did you mean --config {word}?" if word.endswith((".yaml", ".yml")) else ""
+            raise UsageError(f"expected a flag, but got {word!r}{hint}")
         else:
             flags[name] += (word,)
     return flags

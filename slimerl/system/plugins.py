@@ -26,16 +26,15 @@ def load_function(path: str) -> Any:
     """Return what `package.module.name` or `file.py:name` names. The working folder is importable."""
     _make_importable(os.getcwd())
     file, _, name = path.rpartition(":")
-    if file.endswith(".py"):
-        function = getattr(_load_file(Path(file).expanduser().resolve()), name)
-    else:
-        function = pkgutil.resolve_name(path)
+    function = _from_file(file, name) if file.endswith(".py") else pkgutil.resolve_name(path)
     note_source_file(function)
     return function
 
 
 def load_plugin(option: str, path: str, load: Callable[[str], Any] = load_function) -> Any:
     """Return the function at `path`, or raise a UsageError that names `option`, such as "--policy-loss"."""
+    if path.endswith(".py") and os.path.isfile(path):
+        raise UsageError(f"{option} {path} names only a file: add the function's name, as in {path}:NAME")
     try:
         return load(path)
     except (Exception, SystemExit) as error:
@@ -98,6 +97,15 @@ def _make_importable(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)
         _added_folders.append(folder)
+
+
+def _from_file(file: str, name: str) -> Any:
+    module = _load_file(Path(file).expanduser().resolve())
+    if hasattr(module, name):
+        return getattr(module, name)
+    # Python's own error would show the module's name, which has a checksum in it.
+    functions = [key for key, value in vars(module).items() if inspect.getmodule(value) is module]
+    raise AttributeError(f"{file} has no {name!r}; it defines {', '.join(functions) or 'no function'}")
 
 
 @cache

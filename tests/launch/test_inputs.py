@@ -36,6 +36,8 @@ def dry_run(tmp_path, monkeypatch):
     [
         ("--prompt-data absent.jsonl", {}, "cannot read absent.jsonl"),
         ("--custom-rm-path absent.py:f", {}, "absent.py:f cannot be loaded"),
+        ("--reward mine.py", {"mine.py": ""}, "add the function's name, as in mine.py:NAME"),
+        ("--reward mine.py:f", {"mine.py": "import os\ndef g(s): ..."}, "mine.py has no 'f'; it defines g$"),
         ("--custom-rm-path quits.py:f", {"quits.py": "raise SystemExit(0)"}, "cannot be loaded: SystemExit"),
         ("--custom-rollout-log-function-path h.py:later", {"h.py": HOOKS}, "never awaited"),
         ("--input-key question", {}, "no value for --input-key"),
@@ -166,6 +168,11 @@ def test_the_command_runs_from_a_checkout_that_is_not_installed(monkeypatch, cap
     with pytest.raises(SystemExit):
         cli.main(["--version"])
     assert re.fullmatch(r"slimerl \d+\.\d+\.\d+\n", capsys.readouterr().out)
+
+
+def test_a_file_of_options_without_its_flag_gets_a_hint():
+    with pytest.raises(UsageError, match=r"did you mean --config job\.yaml"):
+        parse(["job.yaml"])
 
 
 def test_the_command_alone_lists_its_subcommands(capsys):
