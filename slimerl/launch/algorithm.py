@@ -21,7 +21,7 @@ from slimerl.plan.plan import Plan
 from slimerl.plan.workload import Unused
 from slimerl.system.interpreter import FunctionAt
 from slimerl.system.plugins import check_call, load_function, load_plugin, name_of
-from slimerl.types.errors import UsageError
+from slimerl.types.errors import UsageError, log
 from slimerl.types.needs import Needs, declared_needs
 from slimerl.types.objective import RankHooks, TokenObjective
 
@@ -181,6 +181,11 @@ def _choose_loss(choice: Choice, options: AlgorithmOptions) -> _Chosen[Loss]:
     function = _load(option, choice, names=LOSSES)
     check_call(name, function, ("x",))
     needs = _needs_of(name, function, otherwise=ANY_LOSS, allowed=LOSS_NEEDS)
+    if needs is ANY_LOSS:
+        log.info(
+            f"{name} declares no needs, so its logits are computed twice and no sample is skipped; "
+            "see slimerl.Needs"
+        )
 
     from slimerl.algorithms.user_loss import CheckedLoss, try_loss  # it imports torch, which takes seconds
 

@@ -1,5 +1,6 @@
 """What a user's policy loss is given, what the Plan makes of it, and how its faults are reported."""
 
+import logging
 import math
 import threading
 
@@ -60,6 +61,14 @@ def test_options_that_only_other_functions_read_are_noted(plan):
     notes = "\n".join(plan(flags, policy_loss=soft_clip, advantage_estimator=centred).notes)
     assert "--eps-clip: not used, as --policy-loss is not ppo" in notes
     assert "--disable-rewards-normalization: not used" in notes
+
+
+def test_a_run_says_what_a_loss_without_a_declaration_costs(caplog):
+    caplog.set_level(logging.INFO, "slimerl")
+    algorithm_of(policy_loss=Needs()(lambda x: soft_clip(x)))
+    assert not caplog.text
+    algorithm_of(policy_loss=soft_clip)
+    assert "--policy-loss soft_clip declares no needs, so its logits are computed twice" in caplog.text
 
 
 def test_groups_of_one_are_a_warning_under_functions_that_may_learn_from_them(plan):
