@@ -109,7 +109,7 @@ def test_runs_are_compared_by_results_options_and_curves(tmp_path):
         write_comparison([folders[0], folders[0]])
 
 
-def test_a_supervised_run_shows_its_loss_and_no_reward(tmp_path):
+def test_a_supervised_run_shows_its_loss_and_no_reward(tmp_path, characters, make_sample):
     tracker = Tracker(TrackingOptions(), tmp_path, "id", {"loss_type": "sft_loss"})
     for step in range(32):
         loss = 4 / (step + 1)
@@ -117,10 +117,11 @@ def test_a_supervised_run_shows_its_loss_and_no_reward(tmp_path):
             {"train/step": step, "train/loss": loss, "train/entropy_loss": loss, "train/grad_norm": loss}
         )
         tracker.log({"rollout/step": step, "rollout/raw_reward": 0, "perf/step_time": 1})
+    tracker.keep_samples(0, Summary(None, [[make_sample("an answer", reward=0)]]), characters)
     text = Page(write_report(tmp_path)).text
-    for expected in ("32 rollouts", "Loss 4 → 0.125", "Nothing stands out"):
+    for expected in ("32 rollouts", "Loss 4 → 0.125", "Nothing stands out", "an answer"):
         assert expected in text
-    assert "rollout/raw_reward" not in text
+    assert "reward" not in text
 
 
 def test_a_resume_from_an_earlier_checkpoint_takes_the_later_steps_out_of_the_curves(tracker, tmp_path):
