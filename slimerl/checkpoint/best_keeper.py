@@ -102,7 +102,7 @@ class BestKeeper:
         best = self.best
         if not best:
             return f"--keep-best has kept nothing: no evaluation had a finite {self.criterion.metric}"
-        where = str(self.root / best.checkpoint) if best.checkpoint else "the untrained model"
+        where = str(self.root / best.checkpoint) if best.checkpoint else "the starting model"
         return (
             f"{self.criterion} is {best.score:.4g}, after {best.trained} rollouts: "
             f"{where}, exported as {self.root / EXPORT}"

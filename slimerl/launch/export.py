@@ -91,7 +91,7 @@ def _check_output(stored: StoredModel, output: Path) -> None:
         raise UsageError(f"the export reads from {output}, so it cannot go there; name another folder")
     kept = best.read_best(output.parent) if output.name == best.EXPORT else None
     if kept and folder != (output.parent / (kept.checkpoint or "")).resolve():
-        chosen = kept.checkpoint or "the untrained model"
+        chosen = kept.checkpoint or "the starting model"
         raise UsageError(
             f"{output} holds the weights that --keep-best chose ({chosen}), "
             f"and these are {stored.folder}; name another folder"
