@@ -49,36 +49,38 @@ class Seconds:
 
     step: float
     generation: float
-    training: float | None = None
+    training: float
 
 
-# No constant of the estimate was fitted to these.
-MEASURED = [
-    Job(model="qwen3-0.6B", workload="math", groups=16),
-    Job(model="qwen3-0.6B", workload="long", groups=4, flags="--recompute-granularity full"),
-    Job(model="qwen3-1.7B", workload="agent", groups=16, flags="--use-kl-loss --kl-loss-coef 0.01"),
-    Job(model="qwen3-8B", workload="agent", groups=8, layers=12, flags="--lora-rank 32"),
-    Job(model="qwen3-30B-A3B", workload="math", groups=16, layers=2),
-]
+# Each job has what was recorded of it on an H200.
+FITTED = {  # most of the estimate's constants were fitted to these jobs
+    Job(model="qwen3-1.7B", workload="agent"): Seconds(step=5.65, generation=2.34, training=2.99),
+    Job(model="qwen3-1.7B", workload="agent-4096"): Seconds(step=8.24, generation=3.28, training=4.69),
+    Job(model="qwen3-1.7B", workload="math"): Seconds(step=10.05, generation=5.15, training=4.56),
+    Job(model="qwen3-1.7B", workload="long"): Seconds(step=43.11, generation=32.38, training=10.42),
+}
+CHECKED = {
+    Job(model="qwen3-0.6B", workload="math", groups=16): Seconds(step=4.12, generation=2.75, training=1.13),
+    Job(model="qwen3-0.6B", workload="long", groups=4, flags="--recompute-granularity full"): Seconds(
+        step=9.15, generation=8.07, training=0.87
+    ),
+    Job(model="qwen3-1.7B", workload="agent", groups=16, flags="--use-kl-loss --kl-loss-coef 0.01"): Seconds(
+        step=3.70, generation=1.38, training=2.04
+    ),
+    Job(model="qwen3-8B", workload="agent", groups=8, layers=12, flags="--lora-rank 32"): Seconds(
+        step=2.51, generation=1.33, training=0.89
+    ),
+    Job(model="qwen3-30B-A3B", workload="math", groups=16, layers=2): Seconds(
+        step=2.91, generation=2.05, training=0.59
+    ),
+}
+MEASURED = [*CHECKED]
 RECORDED = [
-    ("h200", Job(model="qwen3-1.7B", workload="agent"), Seconds(step=5.66, generation=2.35, training=2.73)),
-    ("h200", Job(model="qwen3-1.7B", workload="agent-4096"), Seconds(step=8.31, generation=3.25)),
-    ("h200", Job(model="qwen3-1.7B", workload="math"), Seconds(step=12.74, generation=5.69, training=6.7)),
-    ("h200", Job(model="qwen3-1.7B", workload="long"), Seconds(step=47.7, generation=36.8, training=10.33)),
+    *(("h200", job, seconds) for job, seconds in (FITTED | CHECKED).items()),
     (
         "h100",
         Job(model="qwen3-8B", workload="agent", groups=4, flags="--lora-rank 32"),
         Seconds(step=5.12, generation=3.58, training=1.24),
-    ),
-    (
-        "h200",
-        Job(model="qwen3-0.6B", workload="math", groups=16, flags="--offload"),
-        Seconds(step=5.4, generation=3.2),
-    ),
-    (
-        "h200",
-        Job(model="qwen3-0.6B", workload="agent", groups=16, flags="--offload"),
-        Seconds(step=2.8, generation=1.3),
     ),
 ]
 LARGE = "--gpu h200 --actor-num-gpus-per-node 8 --rollout-max-response-len 16384 --n-samples-per-prompt 8"
@@ -128,8 +130,8 @@ def compare(job: Job, measured: Seconds, estimated: StepEstimate) -> bool:
     return abs(error) <= TOLERANCE
 
 
-def _cell(seconds: float | None) -> str:
-    return f"{seconds:.2f} s" if seconds else ""
+def _cell(seconds: float) -> str:
+    return f"{seconds:.2f} s"
 
 
 def time_the_search() -> None:

@@ -148,8 +148,16 @@ ROWS = [
         "3 times",
         lambda: gain("delta-net", "unshared", "shared"),
     ),
-    Row("Qwen3.5-0.8B's update on `math`, in seconds", "", lambda: kept("delta-rule")["math"]["seconds"]),
-    Row("the same on two samples of 30,000 tokens", "", lambda: kept("delta-rule")["30,000"]["seconds"]),
+    Row(
+        "Qwen3.5-0.8B's update on `math`, in seconds",
+        "4.39 on an H200",
+        lambda: kept("delta-rule")["math"]["seconds"],
+    ),
+    Row(
+        "the same on two samples of 30,000 tokens",
+        "4.73 on an H200",
+        lambda: kept("delta-rule")["30,000"]["seconds"],
+    ),
     Row(
         "update on `flat` of four layers of Qwen3-30B-A3B, against the peer",
         "1.15 times",
