@@ -21,7 +21,8 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from slimerl.config.architecture import Architecture, LayerSpec
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import LayerSpec
 from slimerl.config.options import Config
 from slimerl.plan.plan import TrainerPlan
 from slimerl_megatron.device import parameter

@@ -1,204 +1,23 @@
-"""Describes a model: its shape, and the quirks of its family, as the Plan and the trainer read them."""
+"""Describes a model: its shape, and the counts that the Plan and the trainer derive from it."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
-
-@dataclass(frozen=True)
-class LayerSpec:
-    """What one decoder layer is made of. It may have only one of its two parts."""
-
-    mixer: Literal["attention", "latent", "delta_net", "mamba"] | None = "attention"  # what mixes the tokens
-    mlp: Literal["dense", "experts"] | None = "dense"
-    window: int | None = None  # of sliding attention
-
-
-# The layers of one part, by their letters in Megatron's and config.json's hybrid_override_pattern.
-HYBRID_LAYERS = {
-    "M": LayerSpec(mixer="mamba", mlp=None),
-    "*": LayerSpec(mixer="attention", mlp=None),
-    "-": LayerSpec(mixer=None, mlp="dense"),
-    "E": LayerSpec(mixer=None, mlp="experts"),
-}
-
-
-@dataclass(frozen=True)
-class Recurrent:
-    """The sizes of a mixer that keeps a state of fixed size in place of keys and values."""
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    kernel: int  # of its convolution
-
-    @property
-    def keys(self) -> int:
-        return self.key_heads * self.key_dim
-
-    @property
-    def values(self) -> int:
-        return self.value_heads * self.value_dim
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The rows of each part of the input projection."""
-        raise NotImplementedError
-
-    @property
-    def state_products(self) -> int:
-        """The multiplications of the recurrence for one token."""
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class DeltaNet(Recurrent):
-    """The sizes of a gated delta net."""
-
-    grouped: bool = False  # the input projection's rows lie by key head, and not by kind
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The input projection's rows: queries, keys, values, output gates, write strengths and decays."""
-        return self.keys, self.keys, self.values, self.values, self.value_heads, self.value_heads
-
-    @property
-    def state_products(self) -> int:
-        """The multiplications for a token: it reads the state by its key and its query, and writes it."""
-        return 3 * self.value_heads * self.key_dim * self.value_dim
-
-
-@dataclass(frozen=True)
-class Mamba(Recurrent):
-    """The sizes of Mamba-2. Its key heads are its groups, and a key is as wide as its state."""
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The input projection's rows: output gates, values (x), keys (B), queries (C) and time steps."""
-        return self.values, self.values, self.keys, self.keys, self.value_heads
-
-    @property
-    def state_products(self) -> int:
-        """The multiplications for a token: it reads the state by its query, and writes it."""
-        return 2 * self.key_dim * self.values
-
-
-@dataclass(frozen=True)
-class Latent:
-    """The sizes of multi-head latent attention. A key is `head_dim` wide, including its rotated part."""
-
-    query_rank: int | None
-    kv_rank: int
-    value_dim: int
-
-
-@dataclass(frozen=True)
-class WindowedAttention:
-    """The heads and the RoPE of the layers with a window, where they differ from the full layers'."""
-
-    kv_heads: int
-    head_dim: int
-    rope_theta: float  # this RoPE is never scaled
-
-
-@dataclass(frozen=True)
-class SigmoidRouting:
-    """DeepSeek's router. It picks groups of experts, then experts in them, by scores plus a frozen bias."""
-
-    groups: int
-    chosen_groups: int
-    scale: float
-
-
-@dataclass(frozen=True)
-class Vision:
-    """How images enter the language model."""
-
-    start_token: int
-    image_token: int  # stands in for each of an image's features
-    end_token: int
-    video_token: int
-    rope_sections: tuple[int, ...]  # how many frequencies follow time, the row and the column
-    parameters: int  # of the tower, roughly
-    blocks: int
-    width: int  # of a patch in the tower
-    units: int  # of a block's MLP
-    deepstack_layers: int = 0  # the first layers, to each of whose outputs the tower adds another feature
-
-
-@dataclass(frozen=True, kw_only=True)
-class MtpLayer:
-    """A checkpoint's multi-token prediction layer.
-
-    It norms a token's embedding and the model's final state before that token, joins the two and projects
-    them. One decoder layer, a norm and the model's head then predict the next token.
-    """
-
-    spec: LayerSpec  # of its decoder layer
-    count: int = 1  # of such layers in the checkpoint
-    prefix: str  # of its tensors' names; the names below follow it
-    block: str = ""  # the start of the decoder layer's names
-    embedding_norm: str
-    hidden_norm: str
-    projection: str
-    final_norm: str
-    # A release may store the model's embedding and head a second time, under these names.
-    embedding_copy: str | None = None
-    head_copy: str | None = None
-    hidden_first: bool = False  # the state is joined before the embedding
-    blanks_first_embedding: bool = False  # the engine's draft embeds the first token that it gets as zeros
-
-
-@dataclass(frozen=True)
-class Quirks:
-    """What sets a family apart, but does not follow from its shape. Each family's file declares its own.
-
-    The Plan reads these fields, and never tests a family's name. "The engine" is SGLang.
-    """
-
-    # Transformer Engine's layers can stand in for ours.
-    takes_transformer_engine: bool = False
-    # The checkpoint has a multi-token prediction layer, with which the engine can speculate.
-    has_draft_layer: bool = False
-    # The engine attends past the sliding window, so a sample must end at the window's length.
-    engine_ignores_window: bool = False
-    # After an update, an engine that we did not start still routes with its first weights.
-    engine_has_stale_routers: bool = False
-    # An engine that we did not start does not record routed experts under their layer.
-    engine_misplaces_routes: bool = False
-    # The engine drops the query projection of latent attention, unless q_lora_rank is set.
-    engine_needs_query_rank: bool = False
-    # The engine refuses FlashInfer's attention.
-    engine_refuses_flashinfer: bool = False
-    # The engine cannot start with Triton's attention, in whose place our decode attention runs.
-    engine_refuses_triton: bool = False
-    # The engine can hold the projections in FP8, as the trainer quantises them.
-    engine_takes_fp8: bool = True
-    # The engine can apply a LoRA adapter to the model's attention.
-    engine_takes_adapter: bool = True
-    # The engine's layers exchange tokens between the ranks of DP attention.
-    engine_has_dp_attention: bool = True
-    # The engine's layers can send tokens to their experts by an all-to-all.
-    engine_has_all_to_all: bool = True
-    # One tensor holds all of a layer's experts, so an update cannot give a rank only its own.
-    stacks_experts: bool = False
-    # The engine can load unquantised experts when it holds only some of them.
-    engine_splits_plain_experts: bool = True
-    # The engine leaves out an image's deepstack features where it fuses an all-reduce with the next norm.
-    engine_fusion_drops_deepstack: bool = False
-    # Each of the engine's TP ranks holds the whole embedding.
-    engine_copies_embedding: bool = False
-    # The keys are still accurate enough when a KV cache rounds them to FP8.
-    keys_fit_fp8: bool = True
-    # Why the model is trained on text alone, though it has a vision tower.
-    why_text_only: str = ""
-    # SGLang's flags that an engine needs on any device.
-    engine_flags: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    # SGLang's flags that an engine needs on a CPU.
-    cpu_engine_flags: dict[str, tuple[str, ...]] = field(default_factory=dict)
+from slimerl.config.model_parts import (
+    DeltaNet,
+    Latent,
+    LayerSpec,
+    Mamba,
+    MtpLayer,
+    Recurrent,
+    SigmoidRouting,
+    Vision,
+    WindowedAttention,
+)
+from slimerl.config.quirks import Quirks
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from slimerl.config.architecture import HYBRID_LAYERS, Architecture
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import HYBRID_LAYERS
 from slimerl.types.errors import UsageError
 
 

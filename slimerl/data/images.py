@@ -13,7 +13,7 @@ from typing import Any
 
 import PIL.Image
 
-from slimerl.config.architecture import Vision
+from slimerl.config.model_parts import Vision
 from slimerl.config.options import DataOptions
 from slimerl.data.image_files import ENCODED, REMOTE, decode, download
 from slimerl.data.rows import BadRow, embedded, lookup

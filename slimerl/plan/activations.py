@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from slimerl.config.architecture import Architecture, DeltaNet, LayerSpec, Vision
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import DeltaNet, LayerSpec, Vision
 from slimerl.plan.plan import TrainerPlan
 
 GPU_WIDTH = 2  # the bytes of a value on a GPU; only a GPU runs the delta net's kernels

@@ -2,7 +2,8 @@
 
 import math
 
-from slimerl.config.architecture import Architecture, Vision
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import Vision
 from slimerl.plan.activations import layer_activations, residual, tower_activations
 from slimerl.plan.hardware import GIB, Hardware
 from slimerl.plan.model_split import replica_size, stage_layers

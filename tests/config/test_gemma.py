@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from slimerl.config.architecture import WindowedAttention
 from slimerl.config.model_args import model_args_script
+from slimerl.config.model_parts import WindowedAttention
 from slimerl.plan.engine_memory import cached_values
 from slimerl.plan.engine_split import engine_split
 from slimerl.types.engine import DECODE_KERNELS, SPECULATE

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import slimerl
-from slimerl.config.architecture import Vision
+from slimerl.config.model_parts import Vision
 from slimerl.config.options import DataOptions
 from slimerl.data import image_files
 from slimerl.data import images as reading

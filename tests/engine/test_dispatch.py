@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from slimerl.config.architecture import Vision
+from slimerl.config.model_parts import Vision
 from slimerl.engine import balancing, dispatcher
 from slimerl.engine.resumption import ResumableRequest
 from slimerl.engine.router import answer

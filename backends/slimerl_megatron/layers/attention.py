@@ -6,7 +6,8 @@ import torch
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
-from slimerl.config.architecture import Architecture, LayerSpec
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import LayerSpec
 from slimerl_megatron.device import fused
 from slimerl_megatron.layers.backward_kernels import heads_backward
 from slimerl_megatron.layers.linear import norm_scale, post_norm, rms_norm, split_parameter

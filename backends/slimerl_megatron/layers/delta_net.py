@@ -23,7 +23,8 @@ from slimerl.batching.chunks import (
     find_ancestors,
 )
 from slimerl.batching.tree import Tree
-from slimerl.config.architecture import Architecture, Recurrent
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import Recurrent
 from slimerl_megatron.device import fused, parameter, upload_tables
 from slimerl_megatron.layers.chunk_tiles import CHUNK
 from slimerl_megatron.layers.convolution import convolve

@@ -9,7 +9,7 @@ from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from torch import Tensor
 from torch.nn.functional import silu
 
-from slimerl.config.architecture import SigmoidRouting
+from slimerl.config.model_parts import SigmoidRouting
 from slimerl_megatron.device import add_product, fused, grouped_product
 from slimerl_megatron.layers import expert_kernels
 from slimerl_megatron.layers.linear import (

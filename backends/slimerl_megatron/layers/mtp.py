@@ -5,7 +5,7 @@ from megatron.core.optimizer.optimizer import MTP_GRAD_NORM_GROUP
 from megatron.core.transformer import TransformerLayer
 from torch import Tensor
 
-from slimerl.config.architecture import MtpLayer
+from slimerl.config.model_parts import MtpLayer
 from slimerl_megatron.layers.linear import RMSNorm, WholeLinear
 from slimerl_megatron.layers.tree_attention import TreeParams
 

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from slimerl.config.architecture import Architecture, Latent, MtpLayer, Quirks, SigmoidRouting
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import Latent, MtpLayer, SigmoidRouting
+from slimerl.config.quirks import Quirks
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama, qwen3_5_moe, qwen3_moe
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, Weight, in_layer, renamed, require

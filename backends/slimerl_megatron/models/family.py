@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from slimerl.config.architecture import Architecture, Quirks
+from slimerl.config.architecture import Architecture
+from slimerl.config.quirks import Quirks
 from slimerl.types.errors import UsageError
 
 type ConfigJson = dict[str, Any]

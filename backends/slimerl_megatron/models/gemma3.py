@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from slimerl.config.architecture import Architecture, LayerSpec, Quirks, WindowedAttention
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import LayerSpec, WindowedAttention
+from slimerl.config.quirks import Quirks
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama, qwen3
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer, read_rope, renamed, require

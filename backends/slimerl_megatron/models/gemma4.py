@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from slimerl.config.architecture import Architecture, WindowedAttention
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import WindowedAttention
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import gemma3, qwen3_5
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer, require

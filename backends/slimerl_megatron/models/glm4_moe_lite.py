@@ -1,6 +1,7 @@
 """GLM-4.7-Flash: DeepSeek-V3 with other defaults."""
 
-from slimerl.config.architecture import Architecture, Quirks
+from slimerl.config.architecture import Architecture
+from slimerl.config.quirks import Quirks
 from slimerl_megatron.models import deepseek_v3, glm4_moe
 from slimerl_megatron.models.family import ConfigJson, Family, require
 

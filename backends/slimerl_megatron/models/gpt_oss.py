@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from slimerl.config.architecture import Architecture, LayerSpec, Quirks
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import LayerSpec
+from slimerl.config.quirks import Quirks
 from slimerl_megatron.models import llama, qwen2
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer, require
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from slimerl.config.architecture import Architecture, LayerSpec, Quirks
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import LayerSpec
+from slimerl.config.quirks import Quirks
 from slimerl_megatron.models.family import (
     ConfigJson,
     Family,

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from slimerl.config.architecture import Architecture, LayerSpec, MtpLayer
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import LayerSpec, MtpLayer
 from slimerl_megatron.models import qwen2
 from slimerl_megatron.models.family import ConfigJson, Family, require, unstated
 

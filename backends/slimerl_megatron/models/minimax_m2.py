@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from slimerl.config.architecture import Architecture, Quirks, SigmoidRouting
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import SigmoidRouting
+from slimerl.config.quirks import Quirks
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer, require, unstated

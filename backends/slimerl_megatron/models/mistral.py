@@ -1,6 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
-from slimerl.config.architecture import Architecture, Quirks
+from slimerl.config.architecture import Architecture
+from slimerl.config.quirks import Quirks
 from slimerl_megatron.models import llama
 from slimerl_megatron.models.family import ConfigJson, Family
 

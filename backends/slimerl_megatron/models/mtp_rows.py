@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from slimerl.config.architecture import MtpLayer
+from slimerl.config.model_parts import MtpLayer
 from slimerl.types.trainer import MTP_KEYS
 from slimerl_megatron.models.family import Sharding, Weight
 

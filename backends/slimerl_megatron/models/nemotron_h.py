@@ -4,7 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from slimerl.config.architecture import HYBRID_LAYERS, Architecture, LayerSpec, Mamba, Quirks
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import HYBRID_LAYERS, LayerSpec, Mamba
+from slimerl.config.quirks import Quirks
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import deepseek_v3
 from slimerl_megatron.models.family import (

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from slimerl.config.architecture import Architecture, Quirks
+from slimerl.config.architecture import Architecture
+from slimerl.config.quirks import Quirks
 from slimerl_megatron.models import llama
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer
 

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from slimerl.config.architecture import Architecture, DeltaNet, LayerSpec, MtpLayer, Quirks, Vision
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import DeltaNet, LayerSpec, MtpLayer, Vision
+from slimerl.config.quirks import Quirks
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama, qwen3
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, Weight, in_layer, renamed, require

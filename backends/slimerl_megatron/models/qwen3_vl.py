@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from slimerl.config.architecture import Architecture, Vision
+from slimerl.config.architecture import Architecture
+from slimerl.config.model_parts import Vision
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import llama, qwen3, qwen3_5
 from slimerl_megatron.models.family import ConfigJson, Family

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from slimerl.config.architecture import Architecture, Quirks
+from slimerl.config.architecture import Architecture
+from slimerl.config.quirks import Quirks
 from slimerl.types.errors import UsageError
 from slimerl_megatron.models import qwen3_5, qwen3_moe, qwen3_vl
 from slimerl_megatron.models.family import ConfigJson, Family, Sharding, in_layer, require
