@@ -31,7 +31,8 @@ def export(source, folder, value=1.0, files=2, size=4, end_token=None):
 
     from slimerl_megatron import hugging_face
 
-    plan = SimpleNamespace(dtype="float32", model=SimpleNamespace(untrained=(), implied_fields={}))
+    model = SimpleNamespace(untrained=(), implied_fields={})
+    plan = SimpleNamespace(dtype="float32", model=model, trainer=None)
     setup = SimpleNamespace(plan=plan, hf_folder=source, end_token=end_token, chat_template=None)
     with export_folder.replacing(folder) as staging:
         written = {staging / str(i): [(f"w{i}", (size,), "float32")] for i in range(files)}

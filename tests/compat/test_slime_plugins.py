@@ -309,7 +309,7 @@ def test_what_has_no_stand_in_says_what_to_do():
 @in_a_loop
 async def test_a_path_with_no_stand_in_is_refused_and_streaming_is_built_in(stack):
     with pytest.raises(UsageError, match="not among the stand-ins"):
-        async with stack("--custom-generate-function-path slime.rollout._fanout_test_helpers.generate"):
+        async with stack("--custom-generate-function-path slime.rollout.sleep_rollout.generate"):
             pass
     streaming = "--custom-generate-function-path slime.rollout.sglang_streaming_rollout.generate_streaming"
     async with stack(streaming) as run:
