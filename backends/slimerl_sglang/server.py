@@ -145,12 +145,20 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
 
     _register_config(model_file)
     if PINNED:
-        from slimerl_sglang import cache_hooks, delta_hooks, gemma_hooks, route_hooks, whole_updates
+        from slimerl_sglang import (
+            cache_hooks,
+            delta_hooks,
+            disk_hooks,
+            gemma_hooks,
+            route_hooks,
+            whole_updates,
+        )
         from slimerl_sglang.weight_hooks import follow_updates
 
         cache_hooks.register()
         whole_updates.register()
         delta_hooks.register()
+        disk_hooks.register()
         if model_file == "qwen3_vl_moe":
             from slimerl_sglang import stacked_experts
 

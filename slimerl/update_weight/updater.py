@@ -140,9 +140,13 @@ class WeightUpdater:
         await self.ranks.all(TrainerRank.export, folder)
         if self.hooks.weights_written:
             self.hooks.weights_written(folder, recipients.urls())
-        await self.pool.call_each(
-            recipients.survivors(), lambda engine: engine.client.update_from_disk(folder)
-        )
+
+        async def load(engine: Engine) -> None:
+            await engine.client.update_from_disk(folder)
+            # A stock server answers once its first rank has loaded. The next request waits for the others.
+            await engine.client.flush()
+
+        await self.pool.call_each(recipients.survivors(), load)
         if not self.options.update_weight_disk_keep_files:
             export_folder.remove(folder)
 

@@ -218,6 +218,26 @@ async def test_a_slow_update_from_disk_has_only_its_own_deadline(stack):
         await until(lambda: run.faults)
 
 
+@in_a_loop
+async def test_weights_stay_on_disk_until_a_second_answer_shows_that_all_ranks_have_them(stack, monkeypatch):
+    events = []
+    monkeypatch.setattr("slimerl.system.export_folder.remove", lambda folder: events.append("removed"))
+    async with stack() as run:
+        client = run.pool.engines[0].client
+        call = client.call
+
+        async def noting(route, *args, **options):
+            reply = await call(route, *args, **options)
+            events.append(route)
+            return reply
+
+        monkeypatch.setattr(client, "call", noting)
+        events.clear()
+        await run.update_weights(1)
+    loaded = events.index("/update_weights_from_disk")
+    assert events[loaded + 1 : loaded + 3] == ["/flush_cache", "removed"]
+
+
 def test_an_engines_stage_is_read_from_its_own_part_of_the_log_and_from_its_compilers(tmp_path):
     log = tmp_path / "engine-0.log"
     log.write_text("[2026-01-01 10:00:00] max_total_num_tokens=4096, chunked_prefill_size=8192\n")
