@@ -1,5 +1,6 @@
 """Rounds of speculation on either device, with a model that is a formula of the cached tokens."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 VOCAB = 23
 STOP = 5
 LONGEST = 64
+IDS = itertools.count()
 
 
 def next_token(text):
@@ -19,7 +21,12 @@ def next_token(text):
 def request(prompt, cap, ignore_eos=False):
     sampling = SimpleNamespace(max_new_tokens=cap, ignore_eos=ignore_eos, stop_token_ids=None)
     return SimpleNamespace(
-        origin_input_ids=prompt, output_ids=[], sampling_params=sampling, eos_token_ids={STOP}, tokenizer=None
+        rid=str(next(IDS)),
+        origin_input_ids=prompt,
+        output_ids=[],
+        sampling_params=sampling,
+        eos_token_ids={STOP},
+        tokenizer=None,
     )
 
 
@@ -106,6 +113,7 @@ def rows_of_each(spare, device):
 
 def tables_are_equal_in_any_order(device):
     """As on two TP ranks, whose programs run in another order. Both wrap their stamps on the way."""
+    from slimerl_sglang.speculation.chances import take_step
     from slimerl_sglang.speculation.table import STAMPS, Table
 
     generator = torch.Generator().manual_seed(0)
@@ -116,7 +124,40 @@ def tables_are_equal_in_any_order(device):
         text = torch.randint(5, (136,), generator=generator).to(device)
         for table in tables:
             positions = (torch.randperm(128, generator=generator) + 8).to(device)
-            table.learn(text, positions, groups=torch.zeros_like(positions), engine_wide=True)
+            table.learn(text, positions, authors=torch.zeros_like(positions), is_prompt=False)
+            take_step(table.regression)
     first, second = (table.words for table in tables)
     leaders = first[first > 0] >> 8 & 2**19 - 1
+    assert torch.equal(tables[0].regression.weights, tables[1].regression.weights)
+    assert tables[0].regression.weights[:, :, 0].any()
     return torch.equal(first, second) and set(leaders.tolist()) == {0, 1, 2} and int(first.max()) >> 43 == 2
+
+
+def chances_and_hits(repeats, device):
+    """Each token follows its predecessor by a rule with the chance `repeats`, and is otherwise random.
+
+    Returns the mean chance of the first drafts in the last rounds, and the share of them that came true.
+    """
+    from slimerl_sglang.speculation.drafter import Drafter
+    from slimerl_sglang.speculation.rounds import Round
+
+    generator = torch.Generator().manual_seed(0)
+    count, vocab = 64, 50
+    drafter = Drafter(count, vocab, torch.device(device))
+    last = torch.randint(vocab, (count,), generator=generator)
+    drafter.states[:, 7] = last.to(device)
+    drafter.states[:, 8] = torch.arange(count, device=device) << 31 | torch.arange(count, device=device) // 8
+    drafter.states[:, 9] = LONGEST
+    drafter.states[:, 10:] = -1
+    slots = torch.arange(count, device=device)
+    cache_table = torch.zeros(count, LONGEST, dtype=torch.int32, device=device)
+    chances, hits = [], []
+    for _ in range(100):
+        this_round = Round(drafter, slots, torch.ones_like(slots), cache_table, rows=count)
+        this_round.deal(width=2)
+        obeys = torch.rand(count, generator=generator) < repeats
+        last = torch.where(obeys, (last + 1) % vocab, torch.randint(vocab, (count,), generator=generator))
+        chances.append(this_round.levels[:, 1].cpu() / 255)
+        hits.append(this_round._text[:, 8].cpu() == last)
+        this_round.accept(last.to(device), log_probs=None)
+    return float(torch.cat(chances[-15:]).mean()), float(torch.cat(hits[-15:]).float().mean())

@@ -19,13 +19,20 @@ def test_rounds_give_what_plain_decoding_gives(interpreted):
     assert interpreted(rounds.against_plain_decoding, 9, 24) > 1.2
 
 
-@pytest.mark.parametrize(("spare", "rows"), [(2, [3, 1, 1]), (4, [4, 2, 1]), (30, [4, 4, 1])])
+@pytest.mark.parametrize(("spare", "rows"), [(1, [2, 1, 1]), (3, [3, 2, 1]), (30, [4, 4, 1])])
 def test_the_likeliest_drafts_get_the_spare_rows(interpreted, spare, rows):
     assert interpreted(rounds.rows_of_each, spare) == rows
 
 
 def test_two_tables_that_see_the_same_stay_equal_and_hold_only_tokens(interpreted):
     assert interpreted(rounds.tables_are_equal_in_any_order)
+
+
+@pytest.mark.slow
+def test_drafts_come_true_as_often_as_their_chances_say(interpreted):
+    chance, hits = interpreted(rounds.chances_and_hits, 0.4)
+    assert chance == pytest.approx(hits, abs=0.05)
+    assert hits > 0.33
 
 
 def rows_after(folder, load, levels=USUAL, accepted_share=1.0, name="qwen3-1.7B"):

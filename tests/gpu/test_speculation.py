@@ -33,3 +33,10 @@ def test_rounds_give_what_plain_decoding_gives(requests, rows):
 
 def test_two_tables_that_see_the_same_stay_equal():
     assert rounds.tables_are_equal_in_any_order(device="cuda")
+
+
+@pytest.mark.parametrize("repeats", [0.0, 0.4, 0.9])
+def test_drafts_come_true_as_often_as_their_chances_say(repeats):
+    chance, hits = rounds.chances_and_hits(repeats, device="cuda")
+    assert chance == pytest.approx(hits, abs=0.05)
+    assert hits > repeats - 0.07

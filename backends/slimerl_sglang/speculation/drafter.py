@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slimerl_sglang.speculation.states import CONTEXT, GROUP, NO_TOKEN, STATE, state_of
+from slimerl_sglang.speculation.states import AUTHOR, CONTEXT, GROUP_MASK, NO_TOKEN, STATE, state_of
 from slimerl_sglang.speculation.table import Table
 
 # The table learns only a prompt's last tokens. An agent's whole history, at each turn, would flood it.
@@ -31,7 +31,8 @@ class Drafter:
         on_device[:, CONTEXT.value - 1] = first_tokens
         self.states[slots] = on_device
         new_prompts = {}
-        for request, group in zip(requests, states[:, GROUP.value].tolist(), strict=True):
+        groups = states[:, AUTHOR.value] & GROUP_MASK
+        for request, group in zip(requests, groups.tolist(), strict=True):
             if group not in self._learnt_groups:
                 new_prompts[group] = request.origin_input_ids[-LEARNT_OF_A_PROMPT:]
         if new_prompts:
@@ -46,8 +47,8 @@ class Drafter:
         self.table.learn(
             self._to_device(text),
             positions=self._to_device(positions),
-            groups=self._to_device(groups),
-            engine_wide=False,
+            authors=self._to_device(groups),
+            is_prompt=True,
         )
         self._learnt_groups |= dict.fromkeys(prompts)
         while len(self._learnt_groups) > REMEMBERED_PROMPTS:

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from slimerl_sglang.speculation.chances import Regression, take_step
 from slimerl_sglang.speculation.drafter import Drafter
-from slimerl_sglang.speculation.states import CONTEXT, END, GROUP, STATE, block_on, is_stop
+from slimerl_sglang.speculation.states import AUTHOR, CONTEXT, END, STATE, block_on, is_stop
 from slimerl_sglang.speculation.table import LEVELS, TEXT, WIDTH, Lookup, guess
 
 QUOTA = tl.constexpr(16)  # the most tokens that a request gains in a round
@@ -31,6 +32,7 @@ class Round:
         self._rows = rows
         self._block = block_on(slots.device)
         self._passes = 0
+        take_step(drafter.table.regression)  # once a round, since the host pays for each launch
 
         # For each request, over the whole round.
         self.lengths = lengths.clone()  # of its cached tokens, which are all but its last
@@ -44,7 +46,7 @@ class Round:
         self.levels = lengths.new_empty(self._requests, WIDTH.value, dtype=torch.int32)
         self._text = lengths.new_empty(self._requests, TEXT.value)  # its last tokens, and then its drafts
         self._running, self._firsts, self._counts = _vectors(lengths, 3, self._requests)
-        self._positions, self._groups = _vectors(lengths, 2, self._requests * WIDTH.value)
+        self._positions, self._authors = _vectors(lengths, 2, self._requests * WIDTH.value)
 
         # For each row, in one pass. Its owner is its request's index, and its length counts its own key.
         self.fed, self.owners, self.row_slots, self.row_lengths, self.cache_slots = _vectors(lengths, 5, rows)
@@ -53,6 +55,7 @@ class Round:
         """Propose up to `width - 1` drafts for each request, and give the spare rows to the likeliest."""
         _propose[(triton.cdiv(self._requests, self._block),)](
             lookup=self._drafter.table.lookup,
+            regression=self._drafter.table.regression,
             states=self._drafter.states,
             slots=self._slots,
             lengths=self.lengths,
@@ -103,14 +106,14 @@ class Round:
             log_probs=self.log_probs,
             sources=self.sources,
             positions=self._positions,
-            groups=self._groups,
+            authors=self._authors,
             requests=self._requests,
             earlier_rows=self._passes * self._rows,
             block=self._block,
             num_warps=1,
         )
         self._drafter.table.learn(
-            self._text, positions=self._positions, groups=self._groups, engine_wide=True
+            self._text, positions=self._positions, authors=self._authors, is_prompt=False
         )
         self._passes += 1
 
@@ -123,6 +126,7 @@ def _vectors(like: Tensor, count: int, length: int) -> tuple[Tensor, ...]:
 @triton.jit(do_not_specialize=["requests", "width"])
 def _propose(
     lookup: Lookup,
+    regression: Regression,
     states: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
@@ -145,7 +149,7 @@ def _propose(
     at = states + tl.load(slots + request, live, 0) * STATE
     state = tl.load(at[:, None] + tl.arange(0, STATE)[None, :])
     tokens = tl.load(at[:, None] + columns, columns < CONTEXT, 0)
-    groups = tl.load(at + GROUP)
+    authors = tl.load(at + AUTHOR)
     to_the_cap = tl.load(at + END) - tl.load(lengths + request, live, 0) - 1
     room = tl.minimum(to_the_cap, QUOTA - tl.load(gained + request, live, 0))
     is_running = live & (room > 0) & ~is_stop(state, tl.load(at + CONTEXT - 1))
@@ -155,7 +159,7 @@ def _propose(
     step = 1
     while (step < width) & (tl.max(chance) > 0):
         end = CONTEXT + step - 1
-        draft, its_chance = guess(lookup, tokens, end, groups, chance > 0)
+        draft, its_chance = guess(lookup, regression, tokens, end, authors, chance > 0)
         chance = tl.where((step < room) & ~is_stop(state, draft), chance * its_chance, 0.0)
         tokens = tl.where(columns == end, draft[:, None], tokens)
         row_levels = tl.where(steps == step, tl.ceil(chance * LEVELS).to(tl.int32)[:, None], row_levels)
@@ -245,7 +249,7 @@ def _accept(
     log_probs: tl.tensor,
     sources: tl.tensor,
     positions: tl.tensor,  # of each kept token in the flattened text, or -1
-    groups: tl.tensor,
+    authors: tl.tensor,
     requests: tl.tensor,
     earlier_rows: tl.tensor,
     block: tl.constexpr,
@@ -285,4 +289,4 @@ def _accept(
     tl.store(text + start + gain - 1, last, ran)
     to_learn = request[:, None] * WIDTH + steps
     tl.store(positions + to_learn, tl.where(kept, start[:, None] + steps, -1), live[:, None])
-    tl.store(groups + to_learn, tl.load(state + GROUP)[:, None], live[:, None])
+    tl.store(authors + to_learn, tl.load(state + AUTHOR)[:, None], live[:, None])

@@ -10,12 +10,14 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 CONTEXT = tl.constexpr(8)  # a state begins with the request's last tokens
-GROUP = tl.constexpr(8)  # the column of its prompt's hash
+AUTHOR = tl.constexpr(8)  # the column of two hashes: of its id, and below that of its prompt
 END = tl.constexpr(9)  # the column of its length limit, which counts the prompt
 STOPS = tl.constexpr(10)  # the first column of its stop tokens
 STATE = tl.constexpr(16)  # columns
 MOST_STOPS = STATE.value - STOPS.value
 NO_TOKEN = -1
+GROUP_BITS = 31
+GROUP_MASK = 2**GROUP_BITS - 1  # of an author. Requests with one prompt are a group
 
 
 def state_of(request: Any) -> NDArray[np.int64]:
@@ -24,7 +26,8 @@ def state_of(request: Any) -> NDArray[np.int64]:
     known = CONTEXT.value - 1
     tail = [*request.origin_input_ids[-known:], *request.output_ids[-known:]][-known:]
     state[known - len(tail) : known] = tail
-    state[GROUP.value] = zlib.crc32(np.asarray(request.origin_input_ids, dtype=np.int64).tobytes())
+    group = zlib.crc32(np.asarray(request.origin_input_ids, dtype=np.int64).tobytes()) & GROUP_MASK
+    state[AUTHOR.value] = zlib.crc32(request.rid.encode()) << GROUP_BITS | group
     state[END.value] = len(request.origin_input_ids) + request.sampling_params.max_new_tokens
     stops = _stop_tokens(request)[:MOST_STOPS]
     state[STOPS.value : STOPS.value + len(stops)] = stops

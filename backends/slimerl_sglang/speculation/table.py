@@ -1,9 +1,9 @@
 """Counts which token follows each short context, and guesses the next one from those counts.
 
-A context is the last 1, 2, 3, 5 or 8 tokens, either within one group or in the whole engine. Its hash
-picks one word of the table, which holds a leading token. The token gains a vote when it follows, loses one
-when it does not, and is replaced at none. Its chance is votes / (visits + doubt), with less doubt for a
-longer context.
+A context is the last 1, 2, 3, 5 or 8 tokens, within one group, one response or the whole engine. Each of
+those 15 has a lane. A context's hash picks one word of the table, which holds a leading token. The token
+gains votes when it follows, loses one when it does not, and is replaced at none. The leaders of a text's
+lanes are the candidates for its next token.
 
 TP ranks must draft alike. So a launch either reads the table or writes it, and of two writers the larger
 word wins. A stamp in the highest bits makes the newer word the larger.
@@ -16,14 +16,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from slimerl_sglang.speculation.states import CONTEXT, block_on
+from slimerl_sglang.speculation.chances import (
+    LANES,
+    NO_CANDIDATE,
+    TALLIES,
+    Regression,
+    add_errors,
+    chances_of,
+    new_regression,
+)
+from slimerl_sglang.speculation.states import CONTEXT, GROUP_MASK, block_on
 
 WIDTH = tl.constexpr(8)  # the most rows of one request: its last token, and its drafts
 TEXT = tl.constexpr(CONTEXT.value + WIDTH.value)  # columns of a tile of text
 LEVELS = tl.constexpr(255)  # a chance is rounded up to a multiple of 1 / LEVELS
-LANES = tl.constexpr(16)  # the lanes that look up a token's contexts side by side
-DOUBTS = {1: 3.0, 2: 1.6, 3: 1.1, 5: 0.7, 8: 0.4}  # by a context's length; fitted on GSM8K responses
-USED_LANES = tl.constexpr(2 * len(DOUBTS))  # the group's lanes come first, then the engine's
+CONTEXT_LENGTHS = (1, 2, 3, 5, 8)
+SCOPES = (GROUP_MASK, -1, 0)  # the bits of an author that a lane hashes: of its group, all, and none
+GROUP_LANES = tl.constexpr(len(CONTEXT_LENGTHS))  # they come first
+USED_LANES = tl.constexpr(len(SCOPES) * len(CONTEXT_LENGTHS))
+VOTES_FOR_A_HIT = tl.constexpr(3)  # so a leader stays if it follows a quarter of the time
 
 # The fields of a word, from its lowest bit: visits (4 bits), votes (4), token (19), check (16), stamp (20).
 VOTES_AT = tl.constexpr(4)
@@ -42,34 +53,39 @@ class Lookup(NamedTuple):
 
     words: Tensor
     factors: Tensor  # of each lane's hash
-    doubts: Tensor  # of each lane
+    scopes: Tensor  # of each lane
 
 
 class Table:
-    """The words of one engine. They outlive a weight update, since the policy changes slowly."""
+    """What an engine has learnt of its text. It outlives weight updates, since the policy changes slowly."""
 
     def __init__(self, device: torch.device, vocab: int) -> None:
         self.words = torch.zeros(2**PLACE_BITS.value, dtype=torch.int64, device=device)
         self.stamp = 0
         self._vocab = vocab
         self._block = block_on(device)
-        doubts = torch.ones(LANES.value)
-        doubts[: USED_LANES.value] = torch.tensor([*DOUBTS.values()] * 2)
-        self.lookup = Lookup(words=self.words, factors=_hash_factors().to(device), doubts=doubts.to(device))
+        scopes = torch.zeros(LANES.value, dtype=torch.int64)
+        scopes[: USED_LANES.value] = torch.tensor(SCOPES).repeat_interleave(len(CONTEXT_LENGTHS))
+        self.lookup = Lookup(words=self.words, factors=_hash_factors().to(device), scopes=scopes.to(device))
+        self.regression = new_regression(device)
 
-    def learn(self, text: Tensor, positions: Tensor, groups: Tensor, engine_wide: bool) -> None:
-        """Count the tokens at these positions of the flattened text, each for its group. -1 is skipped."""
+    def learn(self, text: Tensor, positions: Tensor, authors: Tensor, is_prompt: bool) -> None:
+        """Count the tokens at these positions of the flattened text, each for its author. -1 is skipped.
+
+        A prompt counts only for its group, and tells nothing about the chances.
+        """
         count = positions.numel()
         places, new_words = self.words.new_empty(2, count, LANES.value)
         _vote[(triton.cdiv(count, self._block),)](
             lookup=self.lookup,
+            regression=self.regression,
             text=text,
             positions=positions,
-            groups=groups,
+            authors=authors,
             places=places,
             new_words=new_words,
             count=count,
-            lanes_used=USED_LANES.value if engine_wide else len(DOUBTS),
+            lanes_used=GROUP_LANES.value if is_prompt else USED_LANES.value,
             vocab=self._vocab,
             stamp=self._next_stamp(),
             block=self._block,
@@ -88,17 +104,16 @@ class Table:
 
 
 def _hash_factors() -> Tensor:
-    """Return each lane's factors: for the last token, the one before it and so on, and then for the group."""
+    """Return each lane's factors: for the last token, the one before it and so on, and for the author."""
     generator = torch.Generator().manual_seed(0)
     factors = torch.randint(2**62, (LANES.value, CONTEXT.value + 1), generator=generator) * 2 + 1
-    for lane, length in enumerate([*DOUBTS] * 2):
+    for lane, length in enumerate(CONTEXT_LENGTHS * len(SCOPES)):
         factors[lane, length : CONTEXT.value] = 0
-    factors[len(DOUBTS) :, CONTEXT.value] = 0
     return factors
 
 
 @triton.jit
-def _find(lookup: Lookup, text: tl.tensor, end: tl.tensor, groups: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+def _find(lookup: Lookup, text: tl.tensor, end: tl.tensor, authors: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     """Look up the contexts that end before column `end` of a tile of text.
 
     Returns their places, their checks and their words, each [texts, LANES]. A word that belongs to another
@@ -109,7 +124,8 @@ def _find(lookup: Lookup, text: tl.tensor, end: tl.tensor, groups: tl.tensor, wa
     inside = (back >= 0) & (back < CONTEXT)
     by_column = tl.load(lane_factors[:, None] + back[None, :], inside[None, :], 0)
     code = tl.sum((text[:, None, :] + 2) * by_column[None, :, :], 2)
-    code += groups[:, None] * tl.load(lane_factors + CONTEXT)[None, :]
+    in_scope = authors[:, None] & tl.load(lookup.scopes + tl.arange(0, LANES))[None, :]
+    code += in_scope * tl.load(lane_factors + CONTEXT)[None, :]
     places = (code >> (64 - PLACE_BITS)) & (2**PLACE_BITS - 1)
     checks = (code >> (48 - PLACE_BITS)) & CHECK_MASK
     found = tl.load(lookup.words + places, wanted, 0)
@@ -117,22 +133,38 @@ def _find(lookup: Lookup, text: tl.tensor, end: tl.tensor, groups: tl.tensor, wa
 
 
 @triton.jit
-def guess(lookup: Lookup, text: tl.tensor, end: tl.tensor, groups: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+def _evidence(words: tl.tensor) -> tl.tuple:
+    """Return each word's leader, and its votes and visits as one tally."""
+    leaders = tl.where(words == 0, NO_CANDIDATE, (words >> TOKEN_AT) & TOKEN_MASK)
+    return leaders.to(tl.int32), (words & (TALLIES - 1)).to(tl.int32)
+
+
+@triton.jit
+def guess(
+    lookup: Lookup,
+    regression: Regression,
+    text: tl.tensor,
+    end: tl.tensor,
+    authors: tl.tensor,
+    wanted: tl.tensor,
+) -> tl.tuple:
     """Return the likeliest token for column `end` of each of a tile of texts, and its chance."""
     lanes = tl.arange(0, LANES)[None, :]
-    _, _, found = _find(lookup, text, end, groups, wanted[:, None] & (lanes < USED_LANES))
-    votes = (found >> VOTES_AT) & MOST_COUNT
-    chances = votes.to(tl.float32) / ((found & MOST_COUNT) + tl.load(lookup.doubts + lanes))
+    _, _, found = _find(lookup, text, end, authors, wanted[:, None] & (lanes < USED_LANES))
+    leaders, tallies = _evidence(found)
+    chances = chances_of(regression, leaders, tallies)
     best = tl.max(chances, 1)
-    return tl.max(tl.where(chances == best[:, None], (found >> TOKEN_AT) & TOKEN_MASK, 0), 1), best
+    likeliest = tl.max(tl.where(chances == best[:, None], leaders, 0), 1)
+    return tl.maximum(likeliest, 0).to(tl.int64), best
 
 
 @triton.jit(do_not_specialize=["count", "lanes_used", "stamp"])
 def _vote(
     lookup: Lookup,
+    regression: Regression,
     text: tl.tensor,
     positions: tl.tensor,
-    groups: tl.tensor,
+    authors: tl.tensor,
     places: tl.tensor,  # [count, LANES]: where each new word goes, or -1
     new_words: tl.tensor,
     count: tl.tensor,
@@ -151,9 +183,11 @@ def _vote(
     before = tl.load(text + position[:, None] - CONTEXT + columns, live[:, None] & (columns < CONTEXT), 0)
     token = tl.load(text + position, live, -1)[:, None]
     wanted = (token >= 0) & (token < vocab) & (lanes < lanes_used)
-    place, check, found = _find(lookup, before, CONTEXT, tl.load(groups + index, live, 0), wanted)
-    leader = (found >> TOKEN_AT) & TOKEN_MASK
-    votes = ((found >> VOTES_AT) & MOST_COUNT) + tl.where(leader == token, 1, -1)
+    place, check, found = _find(lookup, before, CONTEXT, tl.load(authors + index, live, 0), wanted)
+    leader, tally = _evidence(found)
+    if lanes_used == USED_LANES:
+        add_errors(regression, leader, tally, token)
+    votes = ((found >> VOTES_AT) & MOST_COUNT) + tl.where(leader == token, VOTES_FOR_A_HIT, -1)
     leader = tl.where(votes > 0, leader, token)
     votes = tl.minimum(tl.maximum(votes, 1), MOST_COUNT)
     visits = tl.minimum((found & MOST_COUNT) + 1, MOST_COUNT)
