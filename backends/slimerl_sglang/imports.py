@@ -9,7 +9,19 @@ from slimerl_sglang.release import PINNED
 
 # SGLang and transformers import each of these if it is installed. Together they take seconds.
 UNUSED = ("megatron",)
-UNUSED_ON_A_CPU = ("flashinfer", "sklearn", "torchao")
+UNUSED_WHEN_PINNED = ("sklearn",)
+UNUSED_ON_A_CPU = ("flashinfer", "torchao")
+
+
+def hide_unused_packages() -> None:
+    """Make those packages look as if they were not installed, in this process."""
+    unused = [*UNUSED]
+    if PINNED:
+        unused += UNUSED_WHEN_PINNED
+    if PINNED and activate():
+        unused += UNUSED_ON_A_CPU
+    for name in unused:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -18,9 +30,7 @@ def import_sglang() -> None:
     on_a_cpu = activate() is not None
     if on_a_cpu and PINNED:
         os.environ["TRITON_INTERPRET"] = "1"  # for speculation's kernels; Triton reads it as it is imported
-    unused = UNUSED + UNUSED_ON_A_CPU if on_a_cpu and PINNED else UNUSED
-    for name in unused:
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    hide_unused_packages()
     from sglang.srt.plugins import load_plugins
 
     load_plugins()

@@ -31,7 +31,7 @@ from slimerl.types.engine import (
     UPDATE_DRAFT,
 )
 from slimerl_sglang.cpu_plugin import activate
-from slimerl_sglang.imports import import_sglang
+from slimerl_sglang.imports import hide_unused_packages, import_sglang
 from slimerl_sglang.release import PINNED
 
 # SGLang's file for each family whose name is not that of its file.
@@ -89,6 +89,10 @@ def serve(argv: list[str]) -> None:
     if _register_speculation(features):
         sglang_argv += ["--speculative-algorithm", OUR_SPECULATION]
     settings = prepare_server_args(sglang_argv)
+    if PINNED and settings.device == "cuda":
+        from slimerl_sglang import compile_ahead
+
+        compile_ahead.start(settings)
     if PINNED and settings.enable_lora:
         from slimerl_sglang import adapter_hooks
 
@@ -242,6 +246,7 @@ def check(names: list[str], argv: list[str]) -> None:
 
 if __name__ == "__mp_main__":  # a spawned worker, which is about to import everything again
     gc.set_threshold(OBJECTS_PER_COLLECTION)
+    hide_unused_packages()
 elif __name__ == "__main__":
     if sys.argv[1:2] == ["--check"]:
         check(names=sys.argv[2].split(), argv=sys.argv[3:])

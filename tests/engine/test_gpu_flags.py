@@ -79,3 +79,42 @@ def test_the_back_ends_and_the_prefill_graphs_on_hopper(tiny_model):
     assert chosen == by_family + [("fa3", "triton")] * len(TWO_RANKS)
     assert len(prefill_sizes) == 20
     assert (prefill_sizes[0], prefill_sizes[-1]) == (2, 8192)
+
+
+def _kernels_compiled_ahead(engines):
+    """Return the names under which SGLang would cache the kernels of each engine, on Hopper."""
+    import tvm_ffi.cpp
+    from sglang.kernels.jit.utils.arch import override_jit_cuda_arch
+
+    from slimerl_sglang.compile_ahead import builds_for
+
+    os.environ["TVM_FFI_CACHE_DIR"] = os.devnull
+    tvm_ffi.cpp.load_inline = lambda name, **sources: name.removeprefix("sgl_kernel_jit_").rsplit("_", 1)[0]
+    with override_jit_cuda_arch(9, 0):
+        return [sorted(build() for build in builds_for(settings)) for settings in engines]
+
+
+def test_the_kernels_that_are_compiled_ahead_are_those_that_engines_on_a_gpu_have_built(tiny_model):
+    plain = {
+        "model_path": tiny_model("qwen3", head_dim=128, num_attention_heads=4, num_key_value_heads=2),
+        "tp_size": 1,
+        "dp_size": 1,
+        "enable_dp_attention": False,
+        "kv_cache_dtype": "auto",
+    }
+    changes = (
+        {},
+        {"tp_size": 4},
+        {"tp_size": 2, "dp_size": 2, "enable_dp_attention": True},
+        {"kv_cache_dtype": "fp8_e4m3"},
+    )
+    engines = [SimpleNamespace(**plain | change) for change in changes]
+    one_rank, tp, dp, fp8 = in_own_process(_kernels_compiled_ahead, engines)
+    assert fp8 == [
+        "activation_bf16_t_true",
+        "clamp_position_int64_t",
+        "fused_rope_true_128_true_bf16_t_bf16_t",
+        "qknorm_128_true_bf16_t",
+    ]
+    assert one_rank == dp == sorted([*fp8, "kvcache_512_512_true"])
+    assert tp == sorted([*fp8, "kvcache_256_256_true"])

@@ -28,6 +28,16 @@ def test_a_broadcast_and_a_first_top_p_request(tmp_path):
     assert run.series("rollout/weights_unchecked") == [0, 0, 0]
 
 
+def test_a_first_start_compiles_sglangs_kernels_side_by_side(tmp_path):
+    cache = tmp_path / "kernels"
+    flags = f"{grpo(model(tmp_path), tmp_path, 1)} --debug-rollout-only {ENGINE}"
+    trained(tmp_path / "run", flags, env={"TVM_FFI_CACHE_DIR": str(cache)})
+    starts = [source.stat().st_mtime for source in cache.glob("*/cuda.cu")]
+    ends = [library.stat().st_mtime for library in cache.glob("*/*.so")]
+    assert len(starts) == len(ends) == 5
+    assert max(starts) < min(ends)
+
+
 def test_a_deterministic_engine_samples_a_group_apart(tmp_path):
     flags = (
         f"{grpo(model(tmp_path), tmp_path, 1)} --debug-rollout-only {ENGINE} {dumping(tmp_path)} "
