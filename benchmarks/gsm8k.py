@@ -1,4 +1,4 @@
-"""Runs examples/gsm8k/run.sh with no further flag, and measures it: `python -m benchmarks.speed gsm8k`.
+"""Runs examples/gsm8k/run.sh, and measures it: `python -m benchmarks.speed gsm8k`.
 
 The variable GSM8K must name the data's folder, as the example's README says.
 """
@@ -29,12 +29,12 @@ class DecodeStep:
     in_graph: bool
 
 
-def whole_job() -> dict[str, Any]:
-    """Run the example in a new folder, and return its curve and its times."""
+def whole_job(flags: str = "") -> dict[str, Any]:
+    """Run the example in a new folder with these further flags, and return its curve and its times."""
     folder = Path(tempfile.mkdtemp(prefix="slimerl-gsm8k-"))
     variables = os.environ | {"OUT": str(folder), "PYTHON": sys.executable}
     start = time.monotonic()
-    subprocess.run([EXAMPLE], env=variables, check=True)
+    subprocess.run([EXAMPLE, *flags.split()], env=variables, check=True)
     return {"seconds": time.monotonic() - start} | read_run(folder)
 
 

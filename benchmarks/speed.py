@@ -1,7 +1,8 @@
 """Measures every speed figure of one GPU: `python -m benchmarks.speed [PART...]`.
 
 Each part has the card to itself. Its result is kept, and the table is made from all that are there.
-The parts `peer` and `experts-peer` need slimerl[te].
+The parts `peer` and `experts-peer` need slimerl[te], and `gsm8k`, `gsm8k-fp8` and `long-answers` need the
+variable GSM8K.
 """
 
 import argparse
@@ -17,8 +18,12 @@ from benchmarks.workloads import RESULTS, lengths, model
 from slimerl.plan.hardware import this_node
 from testkit.own_process import in_own_process
 
+FP8_CACHE = "--sglang-kv-cache-dtype fp8_e4m3"
+FP8_TRAINING = "--fp8-format hybrid"
+
 PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "gsm8k": gsm8k.whole_job,
+    "gsm8k-fp8": lambda: gsm8k.whole_job(FP8_CACHE),
     "update": lambda: in_own_process(training.ours, model()),
     "peer": lambda: in_own_process(training.peer, model()),
     "fp8": lambda: in_own_process(training.in_fp8, model("qwen3-8B", 8)),
@@ -31,7 +36,8 @@ PARTS: dict[str, Callable[[], dict[str, Any]]] = {
     "steps": step.whole_steps,
     "long-answers": speculation.long_answers,
     "long-without": speculation.long_without,
-    "long-recorded": speculation.long_with_recorded_text,  # after long-answers
+    "long-recorded": speculation.long_with_recorded_text,  # this and the next come after long-answers
+    "long-recorded-fp8": lambda: speculation.long_with_recorded_text(f"{FP8_CACHE} {FP8_TRAINING}"),
     "first-start": step.first_start,
     "partial": step.partial_rollouts,
     "deterministic": step.cost_of_determinism,
@@ -59,6 +65,11 @@ def gsm8k_points() -> float:
     return 100 * (accuracy[-1] - accuracy[0])
 
 
+def points_lost_to_fp8() -> float:
+    """Return by how many points the example's last accuracy is lower with the FP8 cache."""
+    return 100 * (kept("gsm8k")["accuracy"][-1] - kept("gsm8k-fp8")["accuracy"][-1])
+
+
 def update(workload: str) -> float:
     """Return how many times faster than the peer we update the policy."""
     return kept("peer")[workload]["seconds"] / kept("update")[workload]["seconds"]
@@ -82,9 +93,15 @@ def gain(part: str, before: str, after: str) -> float:
     return kept(part)[before]["seconds"] / kept(part)[after]["seconds"]
 
 
-def long_answers() -> float:
-    """Return how many times faster real weights generate with speculation."""
-    return kept("long-answers")["auto"]["tokens a second"] / kept("long-answers")["off"]["tokens a second"]
+def long_answers(kind: str) -> float:
+    """Return how many times faster real weights generate with speculation, for this kind of prompt."""
+    runs = kept("long-answers")
+    return runs["auto"][kind]["tokens a second"] / runs["off"][kind]["tokens a second"]
+
+
+def shortest_answers() -> float:
+    """Return the mean length of the answers to the kind of prompt that draws the shortest."""
+    return min(figures["length"] for figures in kept("long-answers")["auto"].values())
 
 
 def cost_of_unused_speculation() -> float:
@@ -120,14 +137,21 @@ ROWS = [
     Row("points of accuracy that the GSM8K example gains", "10", gsm8k_points),
     Row("a step of that job, in seconds", "4.8 on an H200", lambda: kept("gsm8k")["phases"]["step"]),
     Row("the share of its decode steps in a CUDA graph", "1", lambda: kept("gsm8k")["share in graphs"]),
+    Row("points that it loses with the FP8 cache", "2 at most", points_lost_to_fp8),
     Row("a whole `agent` step, in seconds", "5.66 on an H200", lambda: whole_step("agent")),
     Row("a whole `math` step", "", lambda: whole_step("math")),
     Row("a whole `long` step", "43.4 on an H200", lambda: whole_step("long")),
     Row("the time of its generation, against --speculate off", "1.02 at most", cost_of_unused_speculation),
-    Row("simulated: with recorded text", "34.1 on an H200", lambda: kept("long-recorded")["bf16"]["step"]),
-    Row("simulated: the same in FP8", "28.9 on an H200", lambda: kept("long-recorded")["fp8"]["step"]),
-    Row("generation of long answers with real weights, against --speculate off", "1.35 times", long_answers),
-    Row("their mean length", "800 or more", lambda: kept("long-answers")["auto"]["length"]),
+    Row("simulated: with recorded text", "34.1 on an H200", lambda: kept("long-recorded")["step"]),
+    Row("simulated: the same in FP8", "28.9 on an H200", lambda: kept("long-recorded-fp8")["step"]),
+    Row(
+        "generation of long answers with real weights, against --speculate off: six problems",
+        "1.35 times",
+        lambda: long_answers("problems"),
+    ),
+    Row("the same for variations of a problem", "1.35 times", lambda: long_answers("variations")),
+    Row("the same for prose", "1.35 times", lambda: long_answers("prose")),
+    Row("the least of their mean lengths", "800 or more", shortest_answers),
     Row("trained tokens a second on `long` with partial rollouts, against without", "", partial_rollouts),
     Row("generation on `agent`, against bare SGLang", "1.8 times", lambda: generation("agent")),
     Row("the same with prompts of 4,096 tokens", "2.2 times", lambda: generation("agent-4096")),
