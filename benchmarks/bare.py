@@ -14,7 +14,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 from benchmarks import workloads
 from benchmarks.workloads import GROUP_SIZE, WHOLE_STEPS, GroupLengths, lengths
 from slimerl.cluster import reaper
-from slimerl.system.network import hold_port
+from slimerl.system.network import held_port
 from slimerl.types.errors import EngineUnavailable
 from slimerl_sglang.client import SGLangClient
 
@@ -30,14 +30,13 @@ def generation() -> dict[str, float]:
 @contextlib.contextmanager
 def _server(model: Path) -> Iterator[str]:
     """Start the server, and yield the address at which it will listen."""
-    with hold_port("127.0.0.1") as held:
-        port = held.getsockname()[1]
-    command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={model}", f"--port={port}"]
-    server = reaper.start(command, stdout=subprocess.DEVNULL)
-    try:
-        yield f"127.0.0.1:{port}"
-    finally:
-        reaper.stop(server)
+    with held_port() as port:
+        command = [sys.executable, "-m", "sglang.launch_server", f"--model-path={model}", f"--port={port}"]
+        server = reaper.start(command, stdout=subprocess.DEVNULL)
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            reaper.stop(server)
 
 
 async def _time_each_workload(address: str) -> dict[str, float]:

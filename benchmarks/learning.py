@@ -18,6 +18,7 @@ from benchmarks.workloads import ROOT, read_metrics, write_rows
 from slimerl import Sample
 from slimerl.algorithms.advantages import ESTIMATORS
 from slimerl.algorithms.losses import DEFAULT_LOSS, LOSSES
+from slimerl.system.network import held_port
 
 DIGITS = "01234567"
 LEAST_GAIN = 0.3
@@ -74,10 +75,12 @@ def write_prompts(path: Path) -> None:
 @contextlib.contextmanager
 def engine(model: Path, log: Path) -> Iterator[str]:
     """Yield the address of an engine. It serves every run, since each first sends its own weights."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "slimerl", "serve", "--hf-checkpoint", str(model), "--port", str(port)]
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, cwd=ROOT) as server:
+    serve = [sys.executable, "-m", "slimerl", "serve", "--hf-checkpoint", str(model)]
+    with (
+        held_port() as port,
+        log.open("w") as output,
+        subprocess.Popen([*serve, "--port", str(port)], stdout=output, stderr=output, cwd=ROOT) as server,
+    ):
         try:
             deadline = time.monotonic() + ENGINE_SECONDS
             while not _listens(port):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ray
 
+from slimerl.cluster.engine_ports import HTTP_PORT, PORTS, port_flags
 from slimerl.cluster.host import Host
 from slimerl.cluster.placement import Placement
 from slimerl.plan.plan import EnginePlan, GenerationPlan, Slot
@@ -16,12 +17,6 @@ from slimerl.plan.server_flags import as_argv
 from slimerl.system.network import LOOPBACK
 from slimerl.types.engine import KEY_VARIABLE, SERVER
 from slimerl.types.errors import WorkerDied
-
-# Places in an engine's block of ports. Under DP attention, SGLang also binds the 6 ports after that of the
-# collectives, and the 13th.
-HTTP_PORT = 1
-COLLECTIVES_PORT = 2
-PORTS = 16
 
 
 @dataclass(frozen=True)
@@ -55,22 +50,17 @@ class EngineProcess:
         """Start the engine, and return its address. A held engine only does its imports until `release`."""
         ask = self.placement.ask
         blocks = [await ask(part.bundle, Host.reserve_ports, self.name, PORTS) for part in self.parts]
-        nccl_port = blocks[0] + COLLECTIVES_PORT
+        ports = port_flags(blocks[0], self.engine.server_flags, nodes=len(self.parts), host=self.host)
         flags = {
             "model-path": self.model,
             "tp-size": len(self.engine.slots),
             "random-seed": seed,
-            "nccl-port": nccl_port,
         }
-        if len(self.parts) > 1:
-            flags |= {"nnodes": len(self.parts), "dist-init-addr": f"{self.host}:{nccl_port}"}
-        elif "enable-dp-attention" in self.engine.server_flags:  # or its ports would lie outside the block
-            flags["dist-init-addr"] = f"{LOOPBACK}:{nccl_port}"
         for node_rank, part in enumerate(self.parts):
             host = self.listens_at if node_rank == 0 else LOOPBACK
             flags |= {"node-rank": node_rank, "host": host, "port": blocks[node_rank] + HTTP_PORT}
             placed = {name: (str(value),) for name, value in flags.items()}
-            arguments = ["-m", SERVER, *as_argv(self.engine.server_flags | placed)]
+            arguments = ["-m", SERVER, *as_argv(self.engine.server_flags | ports | placed)]
             variables = self.placement.variables(part.slots, self.generation.process, self.name)
             variables[KEY_VARIABLE] = key
             await ask(part.bundle, Host.start, self.name, arguments, variables, part.log, held)

@@ -19,7 +19,7 @@ from ray._private.utils import get_dashboard_dependency_error
 from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
 
 from slimerl.cluster.reaper import how_it_ended
-from slimerl.system.network import LOOPBACK, hold_port
+from slimerl.system.network import LOOPBACK, PortBlock
 
 # The raylet waits only 15 s for an agent to report a port that the agent chose, so we choose them.
 PORTS = (
@@ -54,7 +54,8 @@ class HeadNode(Node):
 
 
 def main(folder: Path, cpus: int, gpus: int) -> None:
-    held = {name: hold_port(LOOPBACK) for name in PORTS}
+    block = PortBlock(1 + len(PORTS))
+    ports = {name: port for port, name in enumerate(PORTS, start=block.first + 1)}
     settings = RayParams(
         node_ip_address=LOOPBACK,
         num_cpus=cpus,
@@ -64,7 +65,7 @@ def main(folder: Path, cpus: int, gpus: int) -> None:
         dashboard_port=None,  # otherwise two jobs on this machine would want the same port
         include_log_monitor=False,
         no_monitor=True,
-        **{name: bound.getsockname()[1] for name, bound in held.items()},
+        **ports,
     )
     try:
         node = HeadNode(

@@ -1,5 +1,6 @@
 """Runs `slimerl serve`: an engine in the foreground, set up as a job would set up its own."""
 
+import contextlib
 import ipaddress
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 from typing import Literal
 
 from slimerl.cluster import reaper
+from slimerl.cluster.engine_ports import PORTS, port_flags
 from slimerl.cluster.preflight import missing_tools
 from slimerl.config.architecture import Architecture
 from slimerl.config.flags import Flags, split_flags
@@ -22,7 +24,7 @@ from slimerl.plan.plan import Device
 from slimerl.plan.process_settings import server_settings
 from slimerl.plan.server_flags import as_argv, decode_flags, installed_kernel_flags, server_flags
 from slimerl.plan.speculation import Speculation
-from slimerl.system.network import interface_variables
+from slimerl.system.network import PortBlock, interface_variables
 from slimerl.types.engine import KEY_VARIABLE, SERVER
 from slimerl.types.errors import SlimerlError, UsageError
 
@@ -81,7 +83,10 @@ def serve(
     variables = settings.defaults | settings.variables
     if not ipaddress.ip_address(address).is_unspecified:
         variables |= interface_variables(address)
-    _run(flags, variables)
+    with _listen(host, port):  # so that the block does not include the user's port
+        block = PortBlock(PORTS)
+    with contextlib.closing(block):
+        _run(flags | port_flags(block.first, flags), variables)
 
 
 def _user_flags(argv: list[str]) -> Flags:
@@ -96,10 +101,7 @@ def _user_flags(argv: list[str]) -> Flags:
 
 def _check_address(host: str, port: int) -> str:
     """Check that the engine can listen there, and needs no key or has one. Return the host's IP address."""
-    try:
-        socket.create_server((host, port)).close()
-    except (OSError, OverflowError) as error:
-        raise UsageError(f"cannot listen at {host}:{port}: {error}") from None
+    _listen(host, port).close()
     address = socket.gethostbyname(host)
     if not ipaddress.ip_address(address).is_loopback and not os.environ.get(KEY_VARIABLE):
         raise UsageError(
@@ -107,6 +109,13 @@ def _check_address(host: str, port: int) -> str:
             "whoever can update an engine's weights can run code in it"
         )
     return address
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port))
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"cannot listen at {host}:{port}: {error}") from None
 
 
 def _gpu_flags(user: Flags, split: EngineSplit, node: Node, model: Architecture, rows: int) -> Flags:

@@ -6,6 +6,7 @@ import importlib
 import ipaddress
 import random
 import socket
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -14,8 +15,9 @@ from typing import Any
 import psutil
 
 LOOPBACK = "127.0.0.1"
-# Above the ports of Ray's workers, and below Kubernetes' node ports and those that Linux picks by itself.
-BLOCK_PORTS = range(20000, 30000)
+# Above the ports of Ray's workers. Below torchrun's defaults, Kubernetes' node ports, and those that Linux
+# picks by itself.
+BLOCK_PORTS = range(20000, 29400)
 
 
 def address_towards(host: str) -> str:
@@ -65,18 +67,12 @@ def interface_variables(address: str) -> dict[str, str]:
     return variables
 
 
-def hold_port(address: str) -> socket.socket:
-    """Bind a free port without listening. The kernel gives it to no one else, but a server can take it."""
-    held = socket.socket()
-    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    held.bind((address, 0))
-    return held
-
-
 class PortBlock:
-    """Holds consecutive ports without listening, for a server that derives its ports from one another.
+    """Holds consecutive ports without listening, for servers that will bind them later.
 
-    A server can take any port but the first, which keeps other blocks off this one.
+    A server can take any port but the first, which keeps other blocks off this one. The ports are not among
+    those that Linux picks by itself. Many programs ask it for a free port, let that go and bind it later, so
+    a port that Linux calls free may already be on another program's command line.
     """
 
     def __init__(self, size: int) -> None:
@@ -94,6 +90,13 @@ class PortBlock:
 
     def close(self) -> None:
         self._sockets.close()
+
+
+@contextlib.contextmanager
+def held_port() -> Iterator[int]:
+    """Yield a port for one server to take, and keep it from everyone else until the end of the block."""
+    with contextlib.closing(PortBlock(2)) as block:
+        yield block.first + 1
 
 
 def _bind(port: int, shared: bool) -> socket.socket:

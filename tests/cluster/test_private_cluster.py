@@ -1,8 +1,10 @@
 """A slow machine only makes Ray's start slow, and a start that fails says why."""
 
 import contextlib
+import re
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -23,6 +25,10 @@ try:
         import ray
 
         print("the answer is", ray.get(ray.remote(lambda: 42).remote()))
+        (node,) = ray.nodes()
+        agents = ["RuntimeEnvAgentPort", "MetricsAgentPort", "MetricsExportPort", "DashboardAgentListenPort"]
+        gcs_port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+        print("ports:", gcs_port, *(node[name] for name in agents))
 except SlimerlError as error:
     sys.exit(f"error: {error}")
 """
@@ -56,6 +62,17 @@ def test_a_start_waits_for_a_process_that_gets_no_cpu(tmp_path, program, seconds
         with contextlib.suppress(psutil.NoSuchProcess):
             starved.resume()
         assert "the answer is 42" in job.finish().output
+
+
+def test_no_port_that_we_choose_for_ray_is_one_that_linux_gives_out(tmp_path):
+    """Another program may have been given such a port before, and bind it while Ray is starting."""
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    with Command([sys.executable, "-c", JOB, tmp_path], tmp_path) as job:
+        output = job.finish().output
+    ports = set(map(int, re.search("ports: (.*)", output)[1].split()))
+    assert len(ports) == 5
+    assert min(ports) > 0
+    assert max(ports) < lowest
 
 
 def test_a_start_that_fails_quotes_the_cause(tmp_path):

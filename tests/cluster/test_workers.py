@@ -16,7 +16,7 @@ from slimerl.cluster.variables import NodeSettings, node_settings, process_varia
 from slimerl.plan.hardware import GIB
 from slimerl.plan.plan import ProcessSettings, Reservation, Slot
 from slimerl.system import network
-from slimerl.system.network import LOOPBACK, PortBlock, hold_port, interface_variables
+from slimerl.system.network import LOOPBACK, PortBlock, held_port, interface_variables
 
 HEALTHY = DeviceReport(dict.fromkeys(PACKAGES, "1"), "H100", (9, 0), GIB)
 
@@ -64,10 +64,10 @@ def test_little_shared_memory_is_one_warning():
 
 
 def test_a_held_port_is_for_a_server_and_no_other_socket():
-    with hold_port(LOOPBACK) as held, socket.socket() as other:
+    with held_port() as port, socket.socket() as other:
         with pytest.raises(OSError, match="in use"):
-            other.bind(held.getsockname())
-        socket.create_server(held.getsockname()).close()
+            other.bind((LOOPBACK, port))
+        socket.create_server((LOOPBACK, port)).close()
 
 
 def test_a_default_yields_to_one_value_of_the_users_for_the_whole_job(monkeypatch):

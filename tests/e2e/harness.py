@@ -13,7 +13,6 @@ import os
 import re
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -24,6 +23,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from slimerl.system.network import held_port
 from tests.e2e.forking.server import VARIABLE, descendants, forking_variables
 from tests.shapes import shape_of
 
@@ -34,6 +34,7 @@ HOOKS = "tests.e2e.hooks"
 QUIET = {"HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "PASSIVE"}  # spinning threads would starve the others
 DEADLINE = 550  # for a busy machine; pytest ends a test at 600 s
 ENGINE_PYTHON = os.environ.get("SLIMERL_TEST_ENGINE_PYTHON", sys.executable)  # may have another SGLang
+HELD_PORTS = contextlib.ExitStack()
 
 
 class Command:
@@ -212,8 +213,8 @@ def assert_shape(run, shape):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that nothing else takes until this process ends, even while its server restarts."""
+    return HELD_PORTS.enter_context(held_port())
 
 
 def request(address, route, body=None, key=None):

@@ -1,10 +1,13 @@
 """Real engines of two ranks, with DP attention and with their experts spread over the ranks."""
 
 import asyncio
+import contextlib
+import socket
 import uuid
 
 import pytest
 
+from slimerl.system.network import LOOPBACK, PortBlock
 from slimerl.types.engine import connect
 from slimerl.types.generation import Request
 from slimerl.types.sample import Sample
@@ -16,6 +19,7 @@ pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 SPLIT = "--sglang-enable-dp-attention --sglang-dp-size 2 --sglang-ep-size 2"
 PROMPT = list(range(5, 45))
 SECONDS = 120
+DERIVED_PORT = 234  # how far above its HTTP port SGLang would listen for its ranks
 
 
 async def sample(client, dp_rank, prompt=PROMPT, length=8):
@@ -59,9 +63,18 @@ async def check_engine(address, updated):
         await client.close()
 
 
-def test_each_rank_samples_as_transformers_does_after_an_update(tiny_model, tmp_path):
+@pytest.fixture
+def port_with_a_neighbour():
+    """An HTTP port whose derived port is taken, as by a server whose HTTP port is the one before."""
+    with contextlib.closing(PortBlock(DERIVED_PORT + 2)) as block:
+        port = block.first + 1
+        with socket.create_server((LOOPBACK, port + DERIVED_PORT)):
+            yield port
+
+
+def test_each_rank_samples_as_transformers_does_after_an_update(tiny_model, tmp_path, port_with_a_neighbour):
     flags = f"--device cpu --rollout-num-gpus-per-engine 2 {SPLIT}"
-    with Server(tiny_model("qwen3_moe"), tmp_path, flags=flags) as server:
+    with Server(tiny_model("qwen3_moe"), tmp_path, port_with_a_neighbour, flags=flags) as server:
         asyncio.run(check_engine(server.ready().address, updated=tiny_model("qwen3_moe", seed=1)))
 
 
