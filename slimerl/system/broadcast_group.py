@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -35,16 +36,17 @@ class BroadcastGroup:
         self._signals: dist.Store = store.clone()  # type: ignore[attr-defined]
         self._group: Any = None
         self._closed = False
+        self._failed = False
         self._thread = SerialThread(name)
         self.joined = self._thread.submit(lambda: self._join(store, size, timeout))
 
     def broadcast(self, data: Tensor) -> Future[None]:
         """Send or fill `data`. On a GPU, no other stream may still be using it."""
-        return self._thread.submit(lambda: self._broadcast(data))
+        return self._submit(lambda: self._broadcast(data))
 
     def broadcast_json(self, value: Any = None) -> Future[Any]:
         """Give every member the value that rank 0 passes."""
-        return self._thread.submit(lambda: self._broadcast_json(value))
+        return self._submit(lambda: self._broadcast_json(value))
 
     def is_abandoned(self) -> bool:
         """Tell whether any member has closed the group."""
@@ -67,6 +69,24 @@ class BroadcastGroup:
             self._thread.submit(aborting.join)
         self._thread.submit(self._leave)
         self._thread.stop()
+
+    def _submit[T](self, transfer: Callable[[], T]) -> Future[T]:
+        """Queue a transfer. It is not begun if an earlier one failed.
+
+        A broadcast that fails for one member may have reached the others. They would take the next transfer
+        for the rest of the failed one, and gloo aborts a process that gets more bytes than it expects.
+        """
+
+        def unless_failed() -> T:
+            if self._failed:
+                raise RuntimeError(f"an earlier broadcast in the group {self.name} failed")
+            try:
+                return transfer()
+            except Exception:
+                self._failed = True
+                raise
+
+        return self._thread.submit(unless_failed)
 
     def _join(self, store: dist.Store, size: int, timeout: timedelta) -> None:
         """Make the group as SGLang does. torch has no public way to make one with another job's processes."""
