@@ -9,14 +9,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from unittest import mock
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
+
+from slimerl_sglang.hooks import add_hook
 
 UNLOAD = "sglang.srt.managers.tokenizer_control_mixin.TokenizerControlMixin._unload_lora_adapter_locked"
 
 
 def register() -> None:
-    HookRegistry.register(UNLOAD, _unload_when_unused, HookType.AROUND)
-    HookRegistry.apply_hooks()
+    add_hook(UNLOAD, _unload_when_unused, HookType.AROUND)
 
 
 async def _unload_when_unused(unload: Callable[..., Awaitable[Any]], manager: Any, request: Any) -> Any:

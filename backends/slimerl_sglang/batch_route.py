@@ -18,7 +18,7 @@ import numpy as np
 import orjson
 from sglang.srt.entrypoints.http_server import get_global_state
 from sglang.srt.managers.io_struct import GenerateReqInput
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.utils.json_response import dumps_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -30,6 +30,7 @@ from slimerl.types.engine import Json
 from slimerl.types.routes import from_base64
 from slimerl_sglang import update_format
 from slimerl_sglang.batch_format import AFTER, ANNOUNCEMENT, NO_EXPERTS, ROUTE, frame
+from slimerl_sglang.hooks import add_hook
 
 MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 REPLY_HEADERS = [
@@ -43,9 +44,8 @@ logger = logging.getLogger(__name__)
 def register(app: Any) -> None:
     """Add the route to SGLang's application, whose middleware then checks the API key for this route too."""
     outbox = Outbox()
-    HookRegistry.register(f"{MANAGER}._send_one_request", outbox.take, HookType.AROUND)
-    HookRegistry.register(f"{MANAGER}.resolved_config_dict", _announce, HookType.AFTER)
-    HookRegistry.apply_hooks()
+    add_hook(f"{MANAGER}._send_one_request", outbox.take, HookType.AROUND)
+    add_hook(f"{MANAGER}.resolved_config_dict", _announce, HookType.AFTER)
     app.router.routes.insert(0, Route(ROUTE, BatchRoute(outbox), methods=["POST"]))  # they are tried in order
 
 

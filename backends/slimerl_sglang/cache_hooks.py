@@ -8,14 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.mem_cache.radix_cache import RadixCache
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
+
+from slimerl_sglang.hooks import add_hook
 
 CACHE_PROMPT = "sglang.srt.mem_cache.radix_cache.RadixCache.cache_unfinished_req"
 
 
 def register() -> None:
-    HookRegistry.register(CACHE_PROMPT, _cache_unless_cached, HookType.AROUND)
-    HookRegistry.apply_hooks()
+    add_hook(CACHE_PROMPT, _cache_unless_cached, HookType.AROUND)
 
 
 def _cache_unless_cached(

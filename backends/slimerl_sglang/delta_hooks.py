@@ -10,11 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 from sglang.srt.distributed import get_tp_group
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 
 from slimerl.types.delta import DELTA_FORMAT
 from slimerl_sglang.delta_receiver import DeltaReceiver
 from slimerl_sglang.draft_updates import DRAFTS
+from slimerl_sglang.hooks import add_hook
 
 UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
@@ -22,8 +23,7 @@ _receiver_of = functools.cache(DeltaReceiver)  # so a model that never gets a de
 
 
 def register() -> None:
-    HookRegistry.register(f"{UPDATER}.update_weights_from_tensor", _take_step, HookType.AROUND)
-    HookRegistry.apply_hooks()
+    add_hook(f"{UPDATER}.update_weights_from_tensor", _take_step, HookType.AROUND)
 
 
 def _take_step(

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
+
+from slimerl_sglang.hooks import add_hook
 
 UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 
 
 def register() -> None:
-    HookRegistry.register(f"{UPDATER}.update_weights_from_disk", _answer_for_all, HookType.AROUND)
-    HookRegistry.apply_hooks()
+    add_hook(f"{UPDATER}.update_weights_from_disk", _answer_for_all, HookType.AROUND)
 
 
 def _answer_for_all(update: Callable[[Any, Any], Any], updater: Any, request: Any) -> Any:

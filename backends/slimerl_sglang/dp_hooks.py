@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 
-# It is called once, just before the event loop. SGLang would skip a later hook on a function that has one.
+from slimerl_sglang.hooks import add_hook
+
+# It is called once, just before the event loop.
 STARTED = "sglang.srt.managers.scheduler.Scheduler.get_init_info"
 SLEEP = "sglang.srt.managers.scheduler_components.idle_sleeper.IdleSleeper.maybe_sleep"
 SLEEP_MILLISECONDS = 20
 
 
 def register() -> None:
-    HookRegistry.register(STARTED, _seed_by_dp_rank, HookType.BEFORE)
-    HookRegistry.register(SLEEP, _sleep_briefly, HookType.REPLACE)
-    HookRegistry.apply_hooks()
+    add_hook(STARTED, _seed_by_dp_rank, HookType.BEFORE)
+    add_hook(SLEEP, _sleep_briefly, HookType.REPLACE)
 
 
 def _seed_by_dp_rank(scheduler: Any) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from torch import Tensor, nn
 
 from slimerl.config.hub import read_architecture
+from slimerl_sglang.hooks import add_hook
 
 DRAFT_START = "sglang.srt.managers.scheduler.Scheduler.maybe_init_draft_worker"
 DRAFTS: dict[nn.Module, nn.Module] = {}  # by the policy's model
@@ -20,8 +21,7 @@ DRAFTS: dict[nn.Module, nn.Module] = {}  # by the policy's model
 
 def register() -> None:
     """Register the hook, before the scheduler builds its workers."""
-    HookRegistry.register(DRAFT_START, _connect_workers, HookType.AFTER)
-    HookRegistry.apply_hooks()
+    add_hook(DRAFT_START, _connect_workers, HookType.AFTER)
 
 
 def _connect_workers(result: None, scheduler: Any) -> None:

@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from torch import Tensor
+
+from slimerl_sglang.hooks import add_hook
 
 MODEL_FILES = ("gemma3_causal", "gemma3_mm", "gemma4_mm")
 SETTINGS = "sglang.srt.server_args.ServerArgs.__post_init__"
@@ -23,9 +25,8 @@ CONSTANTS = (".v_norm.weight", ".router.root_size")
 def register_in_launcher(model_file: str) -> None:
     """Register the hooks of the server's first process, before it reads its flags."""
     if model_file in MODEL_FILES:
-        HookRegistry.register(SETTINGS, _leave_media_off, HookType.BEFORE)
-        HookRegistry.register(TOKENIZE, _refuse_media, HookType.BEFORE)
-        HookRegistry.apply_hooks()
+        add_hook(SETTINGS, _leave_media_off, HookType.BEFORE)
+        add_hook(TOKENIZE, _refuse_media, HookType.BEFORE)
 
 
 def register(model_file: str, decode_kernels: bool) -> None:
@@ -33,15 +34,14 @@ def register(model_file: str, decode_kernels: bool) -> None:
     if model_file not in MODEL_FILES:
         return
     if not decode_kernels:  # our back end does this itself
-        HookRegistry.register(TRITON_BACKEND, _widen_window, HookType.AFTER)
+        add_hook(TRITON_BACKEND, _widen_window, HookType.AFTER)
     if model_file == "gemma3_mm":
-        HookRegistry.register(GEMMA_3_LOADER, _load_tower_as_released, HookType.AROUND)
+        add_hook(GEMMA_3_LOADER, _load_tower_as_released, HookType.AROUND)
     if model_file == "gemma4_mm":
         loader = f"{GEMMA_4}.Gemma4ForConditionalGeneration.load_weights"
-        HookRegistry.register(loader, _fuse_router_scales, HookType.AFTER)
+        add_hook(loader, _fuse_router_scales, HookType.AFTER)
         logging.getLogger(GEMMA_4).setLevel(logging.ERROR)  # or each bucket would list all that it lacks
-    HookRegistry.register(CHECKED_TENSORS, _only_updated_tensors, HookType.AROUND)
-    HookRegistry.apply_hooks()
+    add_hook(CHECKED_TENSORS, _only_updated_tensors, HookType.AROUND)
 
 
 def _leave_media_off(settings: Any) -> None:

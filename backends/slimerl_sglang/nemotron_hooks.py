@@ -7,16 +7,17 @@ their input, which the shared expert may still be reading on another stream.
 
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
+
+from slimerl_sglang.hooks import add_hook
 
 FILE = "sglang.srt.models.nemotron_h"
 
 
 def register() -> None:
     """Register the hooks, before the engine builds its model."""
-    HookRegistry.register(f"{FILE}.NemotronHForCausalLM.__init__", _know_embedding, HookType.AFTER)
-    HookRegistry.register(f"{FILE}.NemotronHMoE.__init__", _correct_experts, HookType.AFTER)
-    HookRegistry.apply_hooks()
+    add_hook(f"{FILE}.NemotronHForCausalLM.__init__", _know_embedding, HookType.AFTER)
+    add_hook(f"{FILE}.NemotronHMoE.__init__", _correct_experts, HookType.AFTER)
 
 
 def _know_embedding(result: None, model: Any, *args: Any, **kwargs: Any) -> None:

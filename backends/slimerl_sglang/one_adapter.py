@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from sglang.srt.layers.utils import get_layer_id
 from sglang.srt.lora.backend.lora_registry import LORA_SUPPORTED_BACKENDS, register_lora_backend
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from torch import Tensor
+
+from slimerl_sglang.hooks import add_hook
 
 TAKE_ADAPTER = "sglang.srt.lora.lora.LoRAAdapter.initialize_weights_from_tensors"
 
@@ -21,8 +23,7 @@ TAKE_ADAPTER = "sglang.srt.lora.lora.LoRAAdapter.initialize_weights_from_tensors
 def register(name: str) -> None:
     """Extend SGLang's LoRA back end of that name, which still prepares the batches."""
     register_lora_backend(name)(functools.partial(_extended, LORA_SUPPORTED_BACKENDS[name]))
-    HookRegistry.register(TAKE_ADAPTER, _take_adapter, HookType.REPLACE)
-    HookRegistry.apply_hooks()
+    add_hook(TAKE_ADAPTER, _take_adapter, HookType.REPLACE)
 
 
 def _take_adapter(adapter: Any, tensors: dict[str, Tensor]) -> None:

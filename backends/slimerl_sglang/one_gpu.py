@@ -3,7 +3,9 @@
 import os
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
+
+from slimerl_sglang.hooks import add_hook
 
 GATHERER = "sglang.srt.distributed.device_communicators.triton_symm_mem_ag.MultimemAllGatherer._build"
 
@@ -16,8 +18,7 @@ def prepare_launcher() -> None:
 def prepare_rank(rank: int) -> None:
     """Make this rank a host of its own to NCCL, which refuses two ranks of one host on one GPU."""
     os.environ["NCCL_HOSTID"] = f"{os.environ['NCCL_HOSTID']}-rank-{rank}"
-    HookRegistry.register(GATHERER, _no_shared_buffer, HookType.REPLACE)
-    HookRegistry.apply_hooks()
+    add_hook(GATHERER, _no_shared_buffer, HookType.REPLACE)
 
 
 def _no_shared_buffer(gatherer: Any, logits: Any) -> None:

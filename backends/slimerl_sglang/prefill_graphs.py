@@ -6,7 +6,9 @@ largest size, and only the last chunk of them is padded.
 
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
+
+from slimerl_sglang.hooks import add_hook
 
 GENERATE_SIZES = "sglang.srt.server_args.ServerArgs._generate_prefill_cuda_graph_batch_sizes"
 # SGLang pads to at most twice the tokens. So the size 2 serves a prompt that is cached but for one token.
@@ -15,8 +17,7 @@ LARGE_STEP = 1024
 
 
 def register() -> None:
-    HookRegistry.register(GENERATE_SIZES, _sizes, HookType.REPLACE)
-    HookRegistry.apply_hooks()
+    add_hook(GENERATE_SIZES, _sizes, HookType.REPLACE)
 
 
 def _sizes(settings: Any, largest: int) -> list[int]:

@@ -7,8 +7,10 @@ either order, and saves [experts, outputs, inputs].
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from torch import Tensor
+
+from slimerl_sglang.hooks import add_hook
 
 type Weights = Iterable[tuple[str, Tensor]]
 
@@ -18,8 +20,7 @@ HIDDEN_AXES = {"gate_up_proj": 1, "down_proj": 2}  # as released
 
 def register() -> None:
     """Register the hook, before the engine builds its model."""
-    HookRegistry.register(LOADER, _load_as_released, HookType.AROUND)
-    HookRegistry.apply_hooks()
+    add_hook(LOADER, _load_as_released, HookType.AROUND)
 
 
 def _load_as_released(load_weights: Callable[..., None], model: Any, weights: Weights) -> None:

@@ -6,7 +6,9 @@ And an engine in FP8 holds its cache's scales as weights, which a release of mem
 
 from typing import Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
+
+from slimerl_sglang.hooks import add_hook
 
 # The routers that keep such a copy, by SGLang's file for the model. Their families declare the quirk
 # engine_has_stale_routers, so that the Plan can warn of engines that lack these hooks.
@@ -17,9 +19,8 @@ CACHE_SCALES = "sglang.srt.layers.quantization.kv_cache.BaseKVCacheMethod.proces
 def follow_updates(model_file: str) -> None:
     """Register the hooks, before the engine builds its model."""
     if gate := GATES.get(model_file):
-        HookRegistry.register(f"sglang.srt.models.{model_file}.{gate}.forward", _drop_copy, HookType.AFTER)
-    HookRegistry.register(CACHE_SCALES, _keep_scales, HookType.AFTER)
-    HookRegistry.apply_hooks()
+        add_hook(f"sglang.srt.models.{model_file}.{gate}.forward", _drop_copy, HookType.AFTER)
+    add_hook(CACHE_SCALES, _keep_scales, HookType.AFTER)
 
 
 def _drop_copy(logits: Any, gate: Any, *args: Any, **kwargs: Any) -> None:

@@ -15,12 +15,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorMetadata
 
 from slimerl.system.broadcast_group import BroadcastGroup
 from slimerl.types.engine import SHARED_GROUP
 from slimerl.types.trainer import TensorInfo
+from slimerl_sglang.hooks import add_hook
 from slimerl_sglang.update_format import BUCKET_FORMAT, PIPE_FORMAT
 
 WORKER = "sglang.srt.managers.tp_worker.BaseTpWorker"
@@ -42,8 +43,7 @@ def register() -> None:
         "destroy_weights_update_group": shared.leave,
     }
     for method, hook in hooks.items():
-        HookRegistry.register(f"{WORKER}.{method}", hook, HookType.AROUND)
-    HookRegistry.apply_hooks()
+        add_hook(f"{WORKER}.{method}", hook, HookType.AROUND)
 
 
 def _update_from_pipe(stock: Handler, worker: Any, request: Any) -> Outcome:

@@ -9,7 +9,7 @@ import torch
 from sglang.srt.layers import sampler
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from torch import Tensor
 
 from slimerl_sglang.decode.attention import Slots, attend, plan, prefill
@@ -17,6 +17,7 @@ from slimerl_sglang.decode.fp8_cache import Scales, store
 from slimerl_sglang.decode.model_hook import use_our_layers
 from slimerl_sglang.decode.pieces import Pieces
 from slimerl_sglang.decode.sampling import Limits, Masks, sample
+from slimerl_sglang.hooks import add_hook
 
 VALUE_DIMS = (16, 32, 64, 128, 256, 512)
 FP8_HEAD_DIMS = (64, 128, 256)
@@ -32,10 +33,9 @@ def register() -> None:
     register_attention_backend("triton")(_attention_for)
     for name in ("flashinfer", "pytorch"):
         sampler.register_sampler_backend(name, OnePassSampler)
-    HookRegistry.register(f"{SCHEDULER}.run_event_loop", _free_scales, HookType.BEFORE)  # graphs are captured
-    HookRegistry.register(f"{SCHEDULER}.flush_cache", _after_flush, HookType.AFTER)
-    HookRegistry.register(f"{RUNNER}.init_attention_backends", use_our_layers, HookType.BEFORE)
-    HookRegistry.apply_hooks()
+    add_hook(f"{SCHEDULER}.run_event_loop", _free_scales, HookType.BEFORE)  # graphs are captured
+    add_hook(f"{SCHEDULER}.flush_cache", _after_flush, HookType.AFTER)
+    add_hook(f"{RUNNER}.init_attention_backends", use_our_layers, HookType.BEFORE)
 
 
 def _attention_for(runner: Any) -> TritonAttnBackend:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from sglang.srt.managers.overlap_utils import FutureMap
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
 from slimerl.types.engine import OUR_SPECULATION
+from slimerl_sglang.hooks import add_hook
 from slimerl_sglang.speculation.rounds import QUOTA
 from slimerl_sglang.speculation.side_outputs import add_masks
 from slimerl_sglang.speculation.states import may_stop_unseen
@@ -62,8 +63,7 @@ def register(always: bool) -> None:
         ("layers.attention.verify_mask.maybe_create_verify_mask", _no_tree_mask, HookType.REPLACE),
     ]
     for target, hook, kind in hooks:
-        HookRegistry.register(f"sglang.srt.{target}", hook, kind)
-    HookRegistry.apply_hooks()
+        add_hook(f"sglang.srt.{target}", hook, kind)
 
 
 def _allow_adapters(check: Callable[[Any], None], settings: Any) -> None:
