@@ -1,6 +1,5 @@
 """Adapts SGLang to a CPU where its platform plug-in cannot. This holds for the process and its forks."""
 
-import functools
 import multiprocessing
 import os
 from collections.abc import Callable
@@ -35,7 +34,6 @@ def adapt() -> None:
     _never_pin_memory()
     _sample_by_seeds()
     if PINNED:
-        _build_in_one_dtype()
         cpu_parallel.adapt()
 
 
@@ -58,20 +56,6 @@ def _split_as_on_a_gpu() -> None:
 
     update_config.adjust_config_with_unaligned_cpu_tp = lambda model_config, *args: model_config
     numa_utils.init_threads_binding = lambda **kwargs: None
-
-
-def _build_in_one_dtype() -> None:
-    """Put --dtype in place of config.json's, by which Qwen3-Next and gpt-oss build some of their weights."""
-    from sglang.srt.configs.model_config import ModelConfig
-
-    read_config = ModelConfig.__init__
-
-    @functools.wraps(read_config)
-    def read_in_one_dtype(config: Any, *args: Any, **kwargs: Any) -> None:
-        read_config(config, *args, **kwargs)
-        config.hf_config.dtype = config.dtype
-
-    ModelConfig.__init__ = read_in_one_dtype
 
 
 def _use_only_gloo() -> None:

@@ -74,9 +74,10 @@ def serve(argv: list[str]) -> None:
     from sglang.srt.utils import kill_process_tree
 
     if PINNED:
-        from slimerl_sglang import batch_route, gemma_hooks, prefill_graphs
+        from slimerl_sglang import batch_route, dtype_hooks, gemma_hooks, prefill_graphs
 
         batch_route.register(app)
+        dtype_hooks.register()
         prefill_graphs.register()
         gemma_hooks.register_in_launcher(model_file)
     gc.freeze()
@@ -153,6 +154,7 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
             cache_hooks,
             delta_hooks,
             disk_hooks,
+            dtype_hooks,
             gemma_hooks,
             route_hooks,
             whole_updates,
@@ -163,6 +165,7 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
         whole_updates.register()
         delta_hooks.register()
         disk_hooks.register()
+        dtype_hooks.register()
         if model_file == "qwen3_vl_moe":
             from slimerl_sglang import stacked_experts
 

@@ -31,6 +31,7 @@ def build(folder, flags, rank):
     ours["skip-tokenizer-init"] = ()
     argv = as_argv(server_flags({}, device="cpu", context=64, model=architecture, ours=ours))
     replace_kernels(_model_file(folder))
+    dtype_hooks.register()
     gemma_hooks.register(_model_file(folder), decode_kernels=True)
     _register_config(_model_file(folder))
     settings = prepare_server_args([*argv, *flags])
@@ -131,7 +132,7 @@ if __name__ == "__main__":
     from slimerl.config.hub import read_architecture
     from slimerl.plan.server_flags import as_argv, server_flags
     from slimerl.types.delta import DELTA_TENSOR
-    from slimerl_sglang import gemma_hooks
+    from slimerl_sglang import dtype_hooks, gemma_hooks
     from slimerl_sglang.cpu_adapter import replace_kernels
     from slimerl_sglang.delta_receiver import DeltaReceiver
     from slimerl_sglang.draft_updates import connect

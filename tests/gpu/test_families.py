@@ -79,6 +79,12 @@ def test_the_engine_follows_an_adapter(tmp_path, name):
     assert_the_base_would_not_pass(run)
 
 
+def test_gpt_oss_with_a_config_that_says_float32(tmp_path):
+    model = checkpoint(tmp_path, "gpt-oss-20B")
+    tiny.edit_config(model, dtype="float32")
+    run_in_step(tmp_path, "gpt-oss-20B", model)
+
+
 def test_gpt_oss_from_an_mxfp4_checkpoint(tmp_path):
     tiny.give_mxfp4_experts(model := checkpoint(tmp_path, "gpt-oss-20B"), (118, 121))
     assert "the mxfp4 checkpoint is trained" in run_in_step(tmp_path, "gpt-oss-20B", model).output
