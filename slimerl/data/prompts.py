@@ -16,6 +16,9 @@ from slimerl.types.environment import PromptForm
 from slimerl.types.errors import UsageError
 from slimerl.types.sample import Sample
 
+# The usual names of a column of labels. verl keeps its label under `reward_model`.
+LABEL_COLUMNS = ("label", "answer", "ground_truth", "target", "solution", "reward_model")
+
 
 class _Kind(NamedTuple):
     """A kind of row. Rows of one kind take the same branches of a template, so only one is tried."""
@@ -90,6 +93,13 @@ class Prompts:
     def untrained_thoughts(self) -> int:
         """The number of supervised turns so far whose reasoning the template leaves out."""
         return self._renderer.untrained_thoughts
+
+    def likely_label_column(self) -> str | None:
+        """Return a column of the first row that is named as labels usually are, if it has one."""
+        keys = self._rows.keys_of(0)
+        return next(
+            (name for name in LABEL_COLUMNS if name in keys and name != self._options.input_key), None
+        )
 
     def record(self, row: int) -> Record:
         """Return a row as it is written, before any template."""

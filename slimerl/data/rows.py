@@ -67,6 +67,12 @@ class Rows[T]:
         file, row = self._locate(number)
         return file.where(row)
 
+    def keys_of(self, number: int) -> list[str]:
+        """List the keys of a row, as an error about a missing key does."""
+        file, row = self._locate(number)
+        (written,) = file.read(range(row, row + 1))
+        return _keys(file, written)
+
     def _locate(self, number: int) -> tuple[RowFile, int]:
         if not 0 <= number < len(self):
             raise IndexError(f"row {number} of {len(self)}")
@@ -82,8 +88,7 @@ class Rows[T]:
                     raise BadRow(f"a row must be an object with keys, but this is {row!r:.60}")
                 yield self._convert(row, padded)
             except MissingKey as error:
-                unread = [name for name in file.columns if name not in row]
-                keys = ", ".join(map(repr, [*_dotted_keys(error.row), *unread][:50])) or "none"
+                keys = ", ".join(map(repr, _keys(file, error.row)[:50])) or "none"
                 raise UsageError(f"{file.where(number)}: {error}; the row's keys are {keys}") from None
             except BadRow as error:
                 raise UsageError(f"{file.where(number)}: {error}") from None
@@ -117,6 +122,12 @@ def embedded(key: str, value: Any, kind: Any, expected: str) -> Any:
     if value is not None and not isinstance(value, kind):
         raise BadRow(f"{key!r} must be {expected}, but is {value!r:.60}")
     return value
+
+
+def _keys(file: RowFile, row: dict[str, Any]) -> list[str]:
+    """List a row's keys that have a value, and then the file's columns that were not loaded."""
+    unread = [name for name in file.columns if name not in row]
+    return [*_dotted_keys(row), *unread]
 
 
 def _dotted_keys(row: dict[str, Any]) -> Iterator[str]:

@@ -72,6 +72,22 @@ def _warn_of_overlap(held_out: LoadedSet, training: list[LoadedSet]) -> None:
         log.warning(f"{shared} prompts of {held_out.spec.title} also occur in the training set")
 
 
+def _warn_of_unread_labels(spec: SetSpec, prompts: Prompts) -> None:
+    """Warn if the rows seem to have labels that are not read. Only the user knows if they are needed."""
+    if spec.data.label_key or spec.task_set:
+        return
+    column = prompts.likely_label_column()
+    if column:
+        log.warning(
+            f"{spec.title} has the column {column!r}, but its samples get no label. "
+            f"If a reward or an agent needs one, name the column with {_label_option(spec)}"
+        )
+
+
+def _label_option(spec: SetSpec) -> str:
+    return "--label-key" if spec.from_flags else f"label_key for {spec.title}"
+
+
 class _SetOpener:
     """Checks sets and reads their rows. Without a tokenizer, as in some dry runs, no row is rendered."""
 
@@ -116,6 +132,8 @@ class _SetOpener:
         )
         if by_builtin:
             self._check_builtin_rewards(loaded, prompts)
+        if self._plan.generation and (spec.held_out or not self._config.algorithm.pure_distillation):
+            _warn_of_unread_labels(spec, prompts)
         # The returned spec leaves out a task set's rows, since `prompts` has its own copy.
         return replace(loaded, spec=replace(loaded.spec, data=spec.data), prompts=prompts)
 
@@ -213,5 +231,5 @@ class _SetOpener:
             check_builtin(rm_type, self._config.reward)
             needs_labels = not rm_type.endswith(NEED_NO_LABEL) and not environment.may_set_label
             if needs_labels and not spec.data.label_key:
-                option = "--label-key" if spec.from_flags else f"label_key for {spec.title}"
+                option = _label_option(spec)
                 raise UsageError(f"--rm-type {rm_type} needs labels: name their column with {option}")

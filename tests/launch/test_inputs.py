@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 
+import pandas
 import pytest
 
 import slimerl
@@ -78,6 +79,23 @@ def test_a_dry_run_writes_nothing_and_renders_prompts_if_it_can(dry_run, tmp_pat
     tokenizer.save_pretrained("model")
     with pytest.raises(UsageError, match=r"line 1: .*never"):
         dry_run("--apply-chat-template")
+
+
+@pytest.mark.parametrize("file", ["rows.jsonl", "rows.parquet", "rows.csv"])
+def test_a_forgotten_label_key_is_pointed_out(dry_run, tmp_path, caplog, file):
+    table = pandas.DataFrame([{"input": "a", "answer": "1"}])
+    table.to_json("rows.jsonl", orient="records", lines=True)
+    table.to_parquet("rows.parquet")
+    table.to_csv("rows.csv", index=False)
+    (tmp_path / "mine.py").write_text("def score(sample): return sample.response == sample.label")
+    job = f"--prompt-data {file} --reward mine.py:score"
+
+    dry_run(f"{job} --label-key answer")
+    dry_run(f"{job} --input-key answer")
+    assert "no label" not in caplog.text
+    dry_run(job)
+    assert "--prompt-data has the column 'answer', but its samples get no label" in caplog.text
+    assert "name the column with --label-key" in caplog.text
 
 
 def test_an_unknown_keyword_is_refused_whatever_its_value(dry_run):
