@@ -230,6 +230,16 @@ class Architecture:
         attention = self.attention_width * attended - self.windowed_attention_width * past_window
         return 2 * (linear * tokens + attention + self.hidden * self.vocab * loss_tokens)
 
+    def mtp_end_flops(self, tokens: float, loss_tokens: float) -> int:
+        """Return the FLOPs of training the multi-token prediction layer, outside `mtp_model`.
+
+        Before it, a projection joins a state and an embedding. After it comes the policy's output layer,
+        whose weight gets no gradient from this loss.
+        """
+        projection = 2 * self.hidden * self.hidden * tokens
+        output_layer = self.hidden * self.vocab * loss_tokens
+        return round(2 * (3 * projection + 2 * output_layer))
+
     def differences(self, other: "Architecture") -> Iterator[tuple[str, Any, Any]]:
         """Yield the name of each field that differs, with our value and the other's.
 

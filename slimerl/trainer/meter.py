@@ -12,9 +12,10 @@ POLICY_STEP = "actor_train"  # slime's name for that phase
 class PassMeter:
     """Adds up seconds, FLOPs and tokens by phase, and keeps the peak of memory."""
 
-    def __init__(self, model: Architecture, ranks: int) -> None:
+    def __init__(self, model: Architecture, ranks: int, trains_mtp: bool) -> None:
         self.model = model
         self.ranks = ranks
+        self.trains_mtp = trains_mtp
         self.seconds: dict[str, float] = defaultdict(float)
         self.flops: dict[str, int] = defaultdict(int)
         self.tokens: dict[str, int] = defaultdict(int)
@@ -30,6 +31,9 @@ class PassMeter:
         flops = self.model.forward_flops(tokens, attended, loss_tokens, past_window)
         if backward:
             flops *= 3  # a backward pass costs two forward passes
+        if self.trains_mtp and phase == POLICY_STEP:
+            flops += 3 * self.model.mtp_model.forward_flops(tokens, attended, 0, past_window)
+            flops += self.model.mtp_end_flops(tokens, loss_tokens)
         self.seconds[phase] += seconds
         self.tokens[phase] += tokens
         self.flops[phase] += flops

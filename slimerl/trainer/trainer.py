@@ -105,4 +105,4 @@ class Trainer:
 
     def _meter(self) -> PassMeter:
         assert self.plan.trainer
-        return PassMeter(self.plan.model, len(self.plan.trainer.slots))
+        return PassMeter(self.plan.model, len(self.plan.trainer.slots), trains_mtp=self.plan.trainer.mtp)

@@ -77,6 +77,19 @@ def test_what_costs_time_is_charged(slower, part):
     assert getattr(estimate("qwen3-8B", f"{job} {slower}"), part) > getattr(estimate("qwen3-8B", job), part)
 
 
+def test_the_prediction_layer_is_charged_to_the_last_stage():
+    def ratio(flags):
+        job = f"{NODES} 1 --tensor-model-parallel-size 2 --max-tokens-per-gpu 16384 {flags}"
+        return (
+            estimate("mimo-7B", f"{job} --enable-mtp-training").training / estimate("mimo-7B", job).training
+        )
+
+    stages = "--pipeline-model-parallel-size 2"
+    assert 1 + 1 / 36 < ratio("") < 1 + 4 / 36  # of 36 layers; the output layer has the FLOPs of about three
+    assert ratio(stages) > ratio("")
+    assert ratio(f"{stages} --decoder-last-pipeline-num-layers 12") == 1
+
+
 def test_experts_on_other_nodes_cost_less_with_deepep():
     inside = estimate("qwen3-30B-A3B", f"{EXPERTS} --expert-model-parallel-size 8", has_deep_ep=False)
     across = estimate("qwen3-30B-A3B", f"{EXPERTS} --expert-model-parallel-size 16", has_deep_ep=False)

@@ -85,6 +85,22 @@ def test_two_steps_equal_the_reference(with_layer, tmp_path, family, flags):
         )
 
 
+def test_the_flops_include_the_layer(with_layer):
+    model = with_layer("mimo")
+    samples = [replace(sample, loss_mask=None) for sample in oracle.rollout(0, sizes=[3])]
+    (step,) = ranks.train(model, "--enable-mtp-training --disable-prefix-sharing", [samples])
+    tokens = sum(len(sample.tokens) - 1 for sample in samples)
+    pairs = sum(place for sample in samples for place in range(1, len(sample.tokens)))
+    loss_tokens = sum(sample.response_length for sample in samples)
+    tensors = oracle.tensors(model)
+    weights = sum(x.numel() for name, x in tensors.items() if x.ndim > 1 and "layers" in name)
+    queries = sum(len(x) for name, x in tensors.items() if name.endswith("q_proj.weight"))
+    head = tensors["model.embed_tokens.weight"].numel()
+    products = 3 * (weights * tokens + 2 * queries * pairs) + (3 + 2) * head * loss_tokens
+    flops = 1e12 * step["perf/actor_train_tflops"] * step["perf/actor_train_time"]
+    assert flops == pytest.approx(2 * products)
+
+
 def convert(setup, folder):
     from slimerl_megatron import conversion
 

@@ -1,7 +1,7 @@
 """Times one micro-batch on the slowest stage of the trainer's pipeline."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from slimerl.config.architecture import Architecture
@@ -43,25 +43,41 @@ class PassCost:
 
     def seconds(self, batch: MicroBatch, backward: bool) -> float:
         """Time the forward pass, and with `backward` also the backward pass and what it recomputes."""
-        trainer = self.trainer
         model = self.model
-        stages = stage_layers(trainer.parallel, model.layers)
+        stages = stage_layers(self.trainer.parallel, model.layers)
         again = self._recomputed_share(max(stages)) if backward else 0
-        # A backward pass has two products for each of the forward pass, but frozen weights need only one.
-        product_passes = 1 + (1 if trainer.lora else 2) * backward
+        layer = self._layer_seconds(batch, backward, again)
+        logits = self._on_a_rank(batch) * batch.loss_share * 2 * model.hidden * model.vocab
+        last_stage = stages[-1] * layer + self._product_passes(backward) * logits / self.machine.products
+        if backward and self.trainer.mtp:
+            last_stage += self._mtp_seconds(batch)
+        slowest = max(max(stages) * layer, last_stage)
+        return slowest + self._weight_seconds(backward, again) + (1 + backward) * self._stage_seconds(batch)
+
+    def _product_passes(self, backward: bool) -> int:
+        """A backward pass has two products for each of the forward pass, but frozen weights need only one."""
+        if not backward:
+            return 1
+        return 2 if self.trainer.lora else 3
+
+    def _layer_seconds(self, batch: MicroBatch, backward: bool, again: float) -> float:
+        """Time the model's mean layer. `again` is the share of the layers that are recomputed."""
+        model = self.model
         kernel_passes = 1 + 2 * backward + again
         traffic_passes = 1 + backward + again
 
-        on_the_gpu = (product_passes + again) * self._product_seconds(batch)
+        on_the_gpu = (self._product_passes(backward) + again) * self._product_seconds(batch)
         on_the_gpu += kernel_passes * (self._attention_seconds(batch) + self._move_seconds(batch))
         on_the_gpu += traffic_passes * self._traffic_seconds(batch)
         on_the_gpu *= self._split_loss
         launches = kernel_passes * LAUNCH_SECONDS * (model.whole_layers + model.expert_layers)
-        layer = max(on_the_gpu, launches) / model.layers
+        return max(on_the_gpu, launches) / model.layers
 
-        logits = product_passes * self._on_a_rank(batch) * batch.loss_share * 2 * model.hidden * model.vocab
-        slowest = max(max(stages) * layer, stages[-1] * layer + logits / self.machine.products)
-        return slowest + self._weight_seconds(backward, again) + (1 + backward) * self._stage_seconds(batch)
+    def _mtp_seconds(self, batch: MicroBatch) -> float:
+        """Time the training of the multi-token prediction layer, which is never recomputed."""
+        layer = replace(self, model=self.model.mtp_model)._layer_seconds(batch, backward=True, again=0)
+        tokens = self._on_a_rank(batch)
+        return layer + self.model.mtp_end_flops(tokens, tokens * batch.loss_share) / self.machine.products
 
     def _on_a_rank(self, batch: MicroBatch) -> float:
         """Return one rank's part of the micro-batch's work, in tokens."""

@@ -1,6 +1,7 @@
 """Times the trainer's turn: its passes through the pipeline, and its optimizer steps."""
 
 import math
+from dataclasses import replace
 
 from slimerl.config.architecture import Architecture
 from slimerl.config.options.training import BatchOptions
@@ -22,13 +23,15 @@ def training_seconds(
     """Time the training on one rollout, of which no sample is skipped."""
     steps = trainer.steps_per_rollout or 1
     samples = max((batch.rollout_batch_size or 1) * batch.n_samples_per_prompt // steps, 1)
-    cost = PassCost(model=model, trainer=trainer, machine=machine)
 
-    def one_pass(backward: bool) -> float:
+    def one_pass(backward: bool, mtp: bool = False) -> float:
+        cost = PassCost(model=model, trainer=replace(trainer, mtp=mtp), machine=machine)
         return _pass_seconds(cost, lengths, samples, batch.n_samples_per_prompt, backward)
 
-    learners = 2 if trainer.critic else 1
-    seconds = steps * learners * (one_pass(backward=True) + _optimizer_seconds(model, trainer, machine))
+    optimizer = _optimizer_seconds(model, trainer, machine)
+    seconds = steps * (one_pass(backward=True, mtp=trainer.mtp) + optimizer)
+    if trainer.critic:
+        seconds += steps * (one_pass(backward=True) + optimizer)
     forward_passes = steps * sum([trainer.reference, trainer.teacher, trainer.critic])
     if trainer.old_policy_from is not None:
         forward_passes += steps - trainer.old_policy_from
