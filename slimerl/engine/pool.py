@@ -129,7 +129,7 @@ class EnginePool:
 
     async def _revive(self, engine: Engine, devices_free: asyncio.Event | None) -> str | None:
         control_seconds = self.faults.distributed_timeout_minutes * 60
-        engine.stage = "waiting for its devices" if engine.process else "waiting for its answer"
+        engine.stage = "waiting for its devices" if engine.process else "waiting for an answer"
         if engine.process:
             address = await self._start_process(engine.process, devices_free)
             engine.client = connect(address, self._key, control_seconds)

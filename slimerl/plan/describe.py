@@ -119,7 +119,8 @@ def _memory(plan: Plan, memory: Memory) -> str:
 
 def _placement(plan: Plan) -> str:
     bundles = plan.reservation.bundles
-    text = f"{sum(bundles)} {plan.reservation.resource}s"
+    plural = "" if sum(bundles) == 1 else "s"
+    text = f"{sum(bundles)} {plan.reservation.resource}{plural}"
     if len(bundles) > 1:
         text += f" ({' + '.join(map(str, bundles))}, each part on one node)"
     return text

@@ -19,7 +19,7 @@ SIZES = (
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 UNTIED = {"tie_word_embeddings": False}
 RECIPES = {
-    "one-gpu.sh": ("qwen3", (28, 2048, 6144, 16, 8), {}, "1 GPUs"),
+    "one-gpu.sh": ("qwen3", (28, 2048, 6144, 16, 8), {}, "1 GPU"),
     "eight-gpus.sh": ("qwen3", (36, 4096, 12288, 32, 8), UNTIED, "8 GPUs"),
     "several-nodes.sh": ("qwen3_moe", (48, 2048, 6144, 32, 4), UNTIED | EXPERTS, "24 GPUs"),
 }
