@@ -13,12 +13,14 @@ import urllib.request
 from decimal import Decimal
 from pathlib import Path
 
+STOPS = list(string.ascii_letters[:32])  # SGLang 1.0.1 takes no more
+
 
 def ask(task, *contents, max_tokens=None):
-    """Without a limit, the reply stops at its first letter. A failure after a cut reply would be no crash."""
+    """Without a limit, the reply soon stops at a letter. A failure after a cut reply would be no crash."""
     roles = ["user", "assistant"] * len(contents)
     messages = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
-    ending = {"max_tokens": max_tokens} if max_tokens else {"stop": list(string.ascii_letters)}
+    ending = {"max_tokens": max_tokens} if max_tokens else {"stop": STOPS}
     body = json.dumps({"model": task.model, "messages": messages} | ending).encode()
     headers = {"Authorization": f"Bearer {task.api_key}"}
     request = urllib.request.Request(f"{task.base_url}/chat/completions", body, headers)
