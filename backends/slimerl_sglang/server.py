@@ -157,11 +157,13 @@ def _run_scheduler(model_file: str, features: set[str], settings: Any, *args: An
             dtype_hooks,
             gemma_hooks,
             route_hooks,
+            tokenizer_hooks,
             whole_updates,
         )
         from slimerl_sglang.weight_hooks import follow_updates
 
         cache_hooks.register()
+        tokenizer_hooks.register()
         whole_updates.register()
         delta_hooks.register()
         disk_hooks.register()

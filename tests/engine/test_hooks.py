@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+from array import array
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+
+from testkit import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +59,30 @@ def _send_gemma_an_image():
     TokenizerManager._tokenize_one_request(SimpleNamespace(mm_processor=None), request)
 
 
+def _end_a_request_with_no_vocabulary():
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    from slimerl_sglang import tokenizer_hooks
+
+    tokenizer = tiny.tokenizer()
+    tokenizer.additional_stop_token_ids = None
+    eos = tokenizer.eos_token_id
+    Scheduler.init_tokenizer = lambda scheduler: setattr(scheduler, "tokenizer", tokenizer)
+    tokenizer_hooks.register()
+    Scheduler.init_tokenizer(SimpleNamespace())
+    tokenizer.convert_tokens_to_ids = None
+
+    sampling = SamplingParams(max_new_tokens=9)
+    sampling.normalize(tokenizer)
+    request = Req("id", "", array("q", [1]), sampling, vocab_size=len(tokenizer))
+    request.tokenizer = tokenizer
+    request.output_ids.extend([eos - 1, eos, eos - 1])
+    request.update_finish_state(3)
+    return request.finished_len
+
+
 @pytest.fixture(scope="module")
 def process():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -73,3 +100,7 @@ def test_the_hooks_of_a_gpu_find_their_functions(process):
 def test_an_engine_of_gemma_refuses_an_image(process):
     with pytest.raises(ValueError, match="serves a Gemma for text"):
         process.submit(_send_gemma_an_image).result()
+
+
+def test_a_request_ends_without_a_search_of_the_vocabulary(process):
+    assert process.submit(_end_a_request_with_no_vocabulary).result() == 2
