@@ -134,5 +134,8 @@ def _sampling_warnings(mode: Mode) -> list[str]:
     limit = mode.config.sampling.rollout_top_p_max_tokens
     mode.notes.add(f"top-p and top-k are replayed in the trainer; top-p alone keeps {limit} tokens at most")
     if mode.needs.own_requests:
-        return ["top-p or top-k is a mismatch in a plug-in's own requests, though not in an Episode"]
+        return [
+            f"top-p or top-k is a mismatch if {mode.needs.cause_of('own_requests')} sends requests to the "
+            "engines itself; what it samples through policy.generate or an Episode is replayed"
+        ]
     return []

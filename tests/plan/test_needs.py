@@ -104,6 +104,13 @@ def test_notes_and_warnings_name_the_cause():
     )
 
 
+def test_the_warning_of_own_requests_names_the_plug_in_and_what_is_safe():
+    [warning] = plan_with(Needs(own_requests=True).caused_by("--environment")).warnings
+    assert "mismatch if --environment sends requests to the engines itself" in warning
+    assert "policy.generate" in warning
+    assert not plan_with(Needs()).warnings
+
+
 def test_each_of_slimes_hooks_has_its_needs():
     of_sets = {"custom_generate_function_path"}
     assert set(PluginOptions.model_fields) - of_sets - {"custom_config_path"} == set(HOOK_NEEDS)
